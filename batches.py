@@ -1,0 +1,160 @@
+"""Token sequences to tensors, with no padding and no token computed twice.
+
+Sequences are sorted and laid out in one row as a prefix tree: what a sequence shares with the one before
+it is not repeated. That packs examples, and shares a pair's prompt, a system turn or a question's stem.
+
+    A B C D      row        A B C D E F G
+    A B E        positions  0 1 2 3 2 0 1
+    F G          E sees A, B and E; G sees F and G
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chat import ChatTokenizer, Tokens
+from model import Sight, Transformer
+
+Example = list[Tokens]  # what must be scored together: a chat's rows, a pair's two sides, a question's choices
+
+
+@dataclass
+class Batch:
+    examples: list[int]  # which of the data's examples these are
+    ids: Tensor
+    targets: np.ndarray  # the scored tokens
+    owners: Tensor  # for each of them, its sequence
+    paths: Sequence[np.ndarray]  # for each sequence, the places of its tokens
+    packing: tuple[Tensor, Sight, Tensor] | tuple[()] = ()  # positions, sight and edges
+
+    def score(self, model: Transformer) -> tuple[Tensor, Tensor | None]:
+        """The summed log-probability of each sequence's scored tokens, and the routing."""
+        losses, routing = model.token_losses(self.ids, *self.packing)
+        return losses.new_zeros(len(self.paths)).index_add(0, self.owners, -losses), routing
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """Scored tokens in each sequence."""
+        ones = torch.ones_like(self.owners, dtype=torch.float32)
+        return ones.new_zeros(len(self.paths)).index_add(0, self.owners, ones)
+
+    def members(self, n_tokens: int) -> Tensor:
+        """(sequences, tokens): 1 where the token is part of the sequence."""
+        members = np.zeros((len(self.paths), n_tokens), np.float32)
+        for row, path in zip(members, self.paths, strict=True):
+            row[path] = 1
+        return to(self.ids.device, members)
+
+
+def to(device: torch.device, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    return len(os.path.commonprefix([a, b]))  # type: ignore[type-var]
+
+
+def pack(sequences: list[Tokens], examples: list[int], device: torch.device, run: int) -> Batch:
+    """Attention is computed for `run` queries at a time, over the keys that any of them sees."""
+    row: list[int] = []
+    paths, previous, path = [np.arange(0)] * len(sequences), [], np.arange(0)
+    size = sum(len(sequence.ids) for sequence in sequences) + 16
+    positions, ends = np.zeros(size, np.int64), np.arange(1, size + 1)
+    for i in sorted(range(len(sequences)), key=lambda i: sequences[i].ids):
+        ids = sequences[i].ids
+        shared = shared_length(previous, ids)
+        path = np.concatenate([path[:shared], len(row) + np.arange(len(ids) - shared)])
+        row += ids[shared:]
+        positions[path], ends[path] = np.arange(len(ids)), len(row)  # place j is seen from j up to ends[j]
+        paths[i], previous = path, ids
+    row += [0] * (-len(row) % 16)  # kernels are built for each shape, so keep the shapes few
+
+    masks, keys = [], []
+    for start in range(0, len(row), run):
+        queries = np.arange(start, min(start + run, len(row)))[:, None]
+        keys.append(np.flatnonzero(ends[: queries[-1, 0] + 1] > start))
+        masks.append(to(device, (keys[-1] <= queries) & (queries < ends[keys[-1]]))[None, None])
+    sight = Sight(masks, to(device, np.concatenate(keys)) if len(masks) > 1 else None)
+
+    edges = [np.stack([p[:-1], p[1:]])[:, np.array(s.trained[1:], bool)] for p, s in zip(paths, sequences, strict=True)]
+    owners = np.repeat(np.arange(len(edges)), [edge.shape[1] for edge in edges])
+    flat, tokens = np.concatenate(edges, 1), np.array(row)
+    packing = (to(device, positions[None, : len(row)]), sight, to(device, flat))
+    return Batch(examples, to(device, tokens[None]), tokens[flat[1]], to(device, owners), paths, packing)
+
+
+@dataclass
+class Examples:
+    """Chats, pairs or choices."""
+
+    examples: list[Example]
+    first: int = 0  # the number that batches give to the first example
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batches(self, indices: list[int], budget: int, device: torch.device, compiled: bool = False) -> Iterator[Batch]:
+        """Micro-batches of about `budget` tokens. An index past the end is a later epoch's."""
+        sizes, previous = [], list[int]()
+        indices = sorted((i % len(self) for i in indices), key=lambda i: self.examples[i][0].ids)
+        for i in indices:
+            sizes.append(0)
+            for ids in sorted(sequence.ids for sequence in self.examples[i]):
+                sizes[-1], previous = sizes[-1] + len(ids) - shared_length(previous, ids), ids
+        if not indices:
+            return
+        share = (sum(sizes) + 1) / (sum(sizes) // budget + 1)  # even parts, rather than full ones and a scrap
+        parts = (np.cumsum(sizes) - np.array(sizes) / 2) // share
+        groups = [np.array(indices)[parts == part].tolist() for part in np.unique(parts)]
+        run = 2**30 if compiled else 128 if device.type == "cpu" else 2048  # compiled code wants just one
+        for group in groups:
+            yield pack([sequence for i in group for sequence in self.examples[i]], [self.first + i for i in group], device, run)
+
+    def describe(self, tokenizer: ChatTokenizer) -> str:
+        lengths = [len(row.ids) for example in self.examples for row in example]
+        lines = ["tokens: shortest {:.0f}, median {:.0f}, 95% {:.0f}, longest {:.0f}".format(*np.percentile(lengths, [0, 50, 95, 100]))]
+        for row in self.examples[0]:
+            spans = [(trained, [token for token, _ in span]) for trained, span in groupby(zip(*row, strict=True), lambda t: t[1])]
+            marked = [f"⟦{tokenizer.decode(ids)}⟧" if trained else tokenizer.decode(ids) for trained, ids in spans]
+            lines += ["example, with its ⟦trained tokens⟧:", "".join(marked)]
+        return "\n".join(lines)
+
+
+@dataclass
+class Windows:
+    """A stream of tokens, cut into windows that predict `length` tokens each. Documents in one see each other."""
+
+    tokens: np.ndarray
+    length: int
+    ring: bool = False  # for training: the end joins the start, and each epoch cuts at other places
+
+    def __len__(self) -> int:
+        return max(0, -(-(len(self.tokens) - 1) // self.length))
+
+    def window(self, index: int) -> np.ndarray:
+        epoch, number = divmod(index, len(self))
+        start = number * self.length + int(epoch * 0.6180339887 % 1 * self.length)
+        if self.ring:
+            return self.tokens[np.arange(start, start + self.length + 1) % len(self.tokens)]
+        return self.tokens[start : start + self.length + 1]
+
+    def batches(self, indices: list[int], budget: int, device: torch.device, compiled: bool = False) -> Iterator[Batch]:
+        rows = max(1, budget // self.length)
+        for start in range(0, len(indices), rows):
+            for _, group in groupby(indices[start : start + rows], key=lambda i: len(self.window(i))):
+                numbers = list(group)  # all of them, but for a short last window
+                ids = np.stack([self.window(i) for i in numbers]).astype(np.int64)
+                places = np.arange(ids[:, 1:].size).reshape(len(ids), -1)
+                owners = to(device, places.ravel() // places.shape[1])
+                yield Batch(numbers, to(device, ids), ids[:, 1:].ravel(), owners, list(places))
+
+    def describe(self, tokenizer: ChatTokenizer) -> str:
+        first, *rest = self.window(0).tolist()
+        example = f"example, with its ⟦trained tokens⟧:\n{tokenizer.decode([first])}⟦{tokenizer.decode(rest)}⟧"
+        return f"tokens: {len(self):,} windows of {self.length}\n{example}"

@@ -1,0 +1,1 @@
+"""The built-in data, generated from templates with a fixed seed."""

@@ -1,0 +1,181 @@
+"""The sampler and the only decode loop: a KV cache, ragged batches, streaming, and guessing ahead."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+import hardware
+from batches import shared_length
+from chat import ChatTokenizer
+from cli import require
+from model import KVCache, Sight, Transformer
+from records import Message
+
+CHUNK = 256  # prompt tokens in one pass
+
+
+@dataclass
+class Sampling:
+    temperature: float = 0.8
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int = 256
+    stop: list[str] = field(default_factory=list)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "--temperature must be 0 (greedy) or more")
+        require(self.top_k >= 0, "--top_k must be 0 (off) or more")
+        require(0 <= self.top_p <= 1, "--top_p must be from 0 to 1")
+        require(0 < self.repetition_penalty < math.inf, "--repetition_penalty must be above 0; 1 is off")
+        require(self.max_new_tokens > 0, "--max_new_tokens must be 1 or more")
+        require(all(self.stop), "--stop must not be empty")
+
+
+def sample(logits: Tensor, s: Sampling, seen: list[list[int]], draws: list[float]) -> list[int]:
+    """A token for each row of logits (batch, vocab), given its tokens so far and a uniform random number."""
+    logits = logits.float()
+    if s.repetition_penalty != 1:
+        for row, ids in zip(logits, seen, strict=True):
+            repeats = torch.tensor(list(set(ids)), device=row.device)
+            row[repeats] = row[repeats] * s.repetition_penalty ** -row[repeats].sign()
+    if s.temperature < 1e-6:
+        return logits.max(-1).indices.tolist()
+    probs, vocab, order = (logits / s.temperature).softmax(-1), logits.size(1), None
+    if s.top_k:
+        probs, order = probs.topk(min(s.top_k, vocab))
+        probs = probs / probs.sum(-1, keepdim=True)
+    elif s.top_p < 1:  # sorting the whole vocabulary is slow, and the likeliest few nearly always reach top_p
+        for k in (64, 1024, vocab):
+            likeliest, order = probs.topk(min(k, vocab))
+            if likeliest.sum(-1).min() >= s.top_p:
+                break
+        probs = likeliest
+    total = probs.cumsum(-1)
+    last = (total[:, :-1] < (s.top_p if s.top_p < 1 else math.inf)).sum(-1, keepdim=True)  # the first to reach it
+    point = total.gather(1, last) * (1 - total.new_tensor(draws)[:, None]).clamp(min=1e-30)
+    picked = torch.searchsorted(total, point).minimum(last)
+    return (picked if order is None else order.gather(1, picked))[:, 0].tolist()
+
+
+class Reply:
+    """A reply as it grows. `finish_reason` becomes "stop" at an end token or a stop string, else "length"."""
+
+    def __init__(self, prompt: list[int], limit: int, stop: list[str], tokenizer: ChatTokenizer) -> None:
+        self.tokens, self.ids, self.limit, self.stop, self.tokenizer = list(prompt), list[int](), limit, stop, tokenizer
+        self.text, self.finish_reason = "", ""
+        self.decoded, self.characters = "", DecodeStream(skip_special_tokens=False)
+        self.follows = {tuple(prompt[i - 3 : i]): i for i in range(3, len(prompt))}  # where each 3 tokens last led
+
+    def push(self, token: int) -> str:
+        """Add a token, and return the text that is now certain: whole characters that begin no stop string."""
+        self.follows[tuple(self.tokens[-3:])] = len(self.tokens)
+        self.tokens.append(token)
+        self.ids.append(token)
+        ended = token in self.tokenizer.stop_ids
+        if ended or len(self.ids) == self.limit:
+            self.finish_reason = "stop" if ended else "length"
+            self.decoded = self.tokenizer.decode([i for i in self.ids[: -1 if ended else None] if i not in self.tokenizer.special])
+        elif token not in self.tokenizer.special:
+            self.decoded += self.characters.step(self.tokenizer.bpe, token) or ""
+        new = self.decoded[len(self.text) :]
+        if found := [new.index(stop) for stop in self.stop if stop in new]:
+            new, self.finish_reason = new[: min(found)], "stop"
+        elif not self.finish_reason:
+            new = new[: next((i for i in range(len(new)) if any(s.startswith(new[i:]) for s in self.stop)), None)]
+        self.text += new
+        return new
+
+    def guess(self, least: int) -> list[int]:
+        """If the last `least` or more tokens occurred before, what followed them: more for a longer match."""
+        at = self.follows.get(tuple(self.tokens[-3:]), 0)
+        matched = shared_length(self.tokens[max(0, at - 15) : at][::-1], self.tokens[:-16:-1])
+        return self.tokens[at : at + min(matched, self.limit - len(self.ids) - 1)] if matched >= least else []
+
+
+class Decoder:
+    """Keeps its cache between calls, so a prompt that starts like an earlier one costs only its new tokens."""
+
+    def __init__(self, model: Transformer, tokenizer: ChatTokenizer, compile: bool = False, speculate: bool = True) -> None:
+        self.model, self.tokenizer, self.compiled, self.speculate = model, tokenizer, compile, speculate and not compile
+        self.device, self.context = model.frequencies.device, model.config.max_position_embeddings
+        self.cache: list[KVCache] = []
+        self.held: list[list[int]] = []  # for each row of the cache: it holds all but the last of these tokens
+        mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
+        self.step: Callable[..., Tensor] = torch.compile(self.logits, mode=mode, fullgraph=True) if compile else self.logits
+
+    def reserve(self, rows: int, length: int) -> None:
+        if len(self.held) != rows or self.cache[0].keys.size(2) < length:
+            c, old = self.model.config, self.cache if len(self.held) == rows else []
+            shape = (rows, c.num_key_value_heads, 256 * math.ceil(length / 256), c.head_dim)
+            autocast = torch.is_autocast_enabled(self.device.type)
+            dtype = torch.get_autocast_dtype(self.device.type) if autocast else self.model.norm.weight.dtype
+            self.cache = [KVCache(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv")) for _ in self.model.layers]
+            self.held = self.held if old else [[]] * rows
+            for before, after in zip(sum(old, ()), sum(self.cache, ()), strict=False):
+                after[:, :, : before.size(2)] = before
+            for tensor in sum(self.cache, ()) if self.compiled else ():
+                torch._dynamo.mark_static_address(tensor)
+
+    def hidden(self, ids: Tensor, positions: Tensor, length: int, cache: list[KVCache]) -> Tensor:
+        visible = torch.arange(length, device=ids.device) <= positions[:, None, :, None]  # each row's own past
+        return self.model(ids, positions, Sight([visible]), cache)[0]
+
+    def logits(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
+        return self.model.lm_head(self.hidden(ids, positions, length, self.cache))[..., : self.tokenizer.size]
+
+    def prefill(self, row: int, tokens: list[int]) -> None:
+        """Put all but the last token in the cache, starting from whichever row holds most of them."""
+        done, _, donor = max((shared_length(held[:-1], tokens[:-1]), i == row, i) for i, held in enumerate(self.held))
+        self.held[row] = []
+        for tensor in sum(self.cache, ()) if donor != row else ():
+            tensor[row, :, :done] = tensor[donor, :, :done]
+        view = [KVCache(k[row : row + 1], v[row : row + 1]) for k, v in self.cache]
+        for start in range(done, len(tokens) - 1, CHUNK):
+            end = min(start + CHUNK, len(tokens) - 1)
+            ids = torch.tensor([tokens[start:end]], device=self.device)
+            self.hidden(ids, torch.arange(start, end, device=self.device)[None], end, view)
+        self.held[row] = tokens
+
+    @torch.inference_mode()
+    def stream(self, prompts: list[list[int]], s: Sampling) -> Iterator[tuple[Reply, str]]:
+        """After each token, the reply that it belongs to and its new text."""
+        longest = max(map(len, prompts))
+        require(longest < self.context, f"the prompt has {longest} tokens, but the model's context is {self.context}: shorten it")
+        prompts = [prompt or [self.tokenizer.eos] for prompt in prompts]
+        replies = [Reply(p, min(s.max_new_tokens, self.context - len(p)), s.stop, self.tokenizer) for p in prompts]
+        dice = [random.Random(None if s.seed is None else s.seed + row) for row in range(len(replies))]
+        self.reserve(len(replies), max(len(reply.tokens) + reply.limit for reply in replies))
+        for row, reply in enumerate(replies):
+            self.prefill(row, reply.tokens)
+        least = 3 if hardware.CPU_BF16 or self.device.type != "cpu" else 10  # a wrong guess costs more there
+        while not all(reply.finish_reason for reply in replies):
+            guess = replies[0].guess(least) if self.speculate and len(replies) == 1 else []
+            ids = [[reply.tokens[-1], *guess] for reply in replies]
+            positions = [[len(reply.tokens) - 1 + i for i in range(len(guess) + 1)] for reply in replies]
+            length = self.cache[0].keys.size(2) if self.compiled else max(map(max, positions)) + 1
+            logits = self.step(torch.tensor(ids, device=self.device), torch.tensor(positions, device=self.device), length)
+            # Tokens are drawn just as without a guess. While they match it, the next logits are already here.
+            for i, guessed in enumerate([*guess, None]):
+                tokens = sample(logits[:, i], s, [reply.tokens for reply in replies], [die.random() for die in dice])
+                for reply, token in zip(replies, tokens, strict=True):
+                    if not reply.finish_reason:
+                        yield reply, reply.push(token)
+                if tokens[0] != guessed or replies[0].finish_reason:
+                    break
+
+    def generate(self, prompts: list[list[int]], s: Sampling) -> list[Reply]:
+        return list(dict.fromkeys(reply for reply, _ in self.stream(prompts, s)))
+
+    def fit(self, messages: list[Message], room: int) -> list[int]:
+        """A chat's prompt. Its oldest turns, but not its system turn, are removed until `room` tokens are free."""
+        first = int(messages[0]["role"] == "system")
+        while len(ids := self.tokenizer.prompt(messages)) > self.context - min(room, self.context // 2) and len(messages) > first + 2:
+            del messages[first : first + 2]
+        return ids

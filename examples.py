@@ -1,0 +1,73 @@
+"""Chats and pairs to training examples: split them, tokenize them, and account for every row left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import files
+import records
+from batches import Example, Examples
+from chat import ChatTokenizer, Tokens
+from cli import UserError, note, require
+from config import Stage
+from records import Kind, Record
+
+
+class Split(NamedTuple):
+    train: Examples
+    val: Examples
+    sample: str  # a held-out prompt, if there is one
+    prompts: set[str]  # keys of the prompts trained on, in this stage or before
+
+
+def read(stage: Stage, sources: str | list[str] | None, want: Kind) -> Iterator[Record]:
+    for source in files.expand(sources, files.ROW_FORMATS):
+        for record in records.read(source, want, stage.rename, stage.encoding):
+            needs = "`chosen` and `rejected` answers" if want == "pair" else "a prompt and an answer"
+            require(record.kind in (want, "pair"), f"{record.where}: this stage needs {needs}, not a {record.kind}")
+            yield record
+
+
+def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, counts: Counter[str]) -> Example:
+    """A chat's rows, or a pair's two sides. Empty, with the reason counted, if it can teach nothing."""
+    try:
+        first = len(record.prompt) if pair else 0
+        sides = [tokenizer.training_rows(record.prompt + answer, record.tools, max_len, first) for answer in record.answers[: 1 + pair]]
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
+    kept = [[Tokens(row.ids[:max_len], row.trained[:max_len]) for row in side if any(row.trained[:max_len])] for side in sides]
+    problems = {
+        "no prompt": not any(message["content"].strip() for message in record.prompt),
+        "no answer": not all(sides),
+        "chosen equal to rejected": pair and record.answers[0] == record.answers[1],
+        f"no answer within max_len {max_len}": not all(kept),
+        f"chosen and rejected alike within max_len {max_len}": pair and kept[0] == kept[1],
+    }
+    if reason := next((reason for reason, found in problems.items() if found), None):
+        counts[f"skipped ({reason})"] += 1
+        return []
+    require(not pair or len(kept[0]) == len(kept[1]) == 1, f"{record.where}: this model's template allows a pair only one answer on each side")
+    counts[f"cut at max_len {max_len}"] += sides != kept
+    counts["with tools written out as text"] += bool(record.tools) and "tools" not in tokenizer.template
+    return [row for side in kept for row in side]
+
+
+def load(stage: Stage, want: Kind, tokenizer: ChatTokenizer, trained_before: set[str]) -> Split:
+    """A prompt that any stage trains on is never used for validation."""
+    counts: Counter[str] = Counter()
+    train, val, prompts, sample = [], [], set(trained_before), ""
+    for sources, fraction in [(stage.data, 0 if stage.val_data else stage.val_fraction), (stage.val_data, 1)]:
+        for record in read(stage, sources, want):
+            held_out = record.held_out(fraction) and record.key not in prompts
+            if fraction == 1 and not held_out:
+                counts["left out of validation (trained on)"] += 1
+            elif example := encode(record, tokenizer, stage.max_len or 0, want == "pair", counts):
+                if not (val if held_out else train or val):
+                    sample = next((m["content"] for m in record.prompt if m["role"] == "user"), "")
+                (val if held_out else train).append(example)
+                if not held_out:
+                    prompts.add(record.key)
+    summary = ", ".join([f"{len(train)} to train on", f"{len(val)} held out", *(f"{n} {what}" for what, n in counts.items() if n)])
+    require(train, f"{stage.data} leaves nothing to learn from: {summary}" + ": lower val_fraction" * bool(val))
+    note(f"{stage.data}: {summary}")
+    return Split(Examples(train), Examples(val), sample, prompts)

@@ -1,0 +1,196 @@
+"""Users' sources as they are on disk: find the files, and read their rows, each with its file and line."""
+
+import csv
+import glob
+import gzip
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from cli import UserError, require
+
+TEXT_FORMATS, ROW_FORMATS = (".txt", ".md"), (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+MAX_ROW, MAX_JSON = 64_000_000, 512_000_000  # characters in a row, and in a .json file, which is read whole
+MAX_DEPTH = 32
+BUILT_IN = Path("data/builtin")
+Rows = Iterator[tuple[str, Any]]  # ("chats.csv:7", {"question": ..., "answer": ...})
+
+
+class Number(float):
+    """A JSON number that remembers how it was typed, so that an answer of 1.50 stays 1.50."""
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
+
+
+def format_of(source: str) -> str:
+    return Path(source.lower().removesuffix(".gz")).suffix
+
+
+def has_rows(source: str) -> bool:
+    return source.startswith("hf:") or format_of(source) in ROW_FORMATS
+
+
+def expand(sources: str | list[str] | None, formats: tuple[str, ...] = TEXT_FORMATS + ROW_FORMATS) -> list[str]:
+    """The files that files, folders and globs stand for, in a fixed order. Hub data sets pass through."""
+    found = []
+    for source in [sources] if isinstance(sources, str) else sources or []:
+        source = os.path.expanduser(source)
+        if Path(source).parent == BUILT_IN and not os.path.exists(source):
+            from data import generator
+
+            generator.write(Path(source))
+        if source.startswith("hf:") or os.path.isfile(source):
+            found.append(source)
+            continue
+        paths = [source] if os.path.isdir(source) else glob.glob(source, recursive=True)
+        require(paths, f"there is no file or folder {source} (a Hub data set is written hf:OWNER/NAME:SPLIT)")
+        paths += [inner for path in paths for inner in glob.glob(glob.escape(path) + "/**", recursive=True)]
+        paths = sorted(path for path in paths if format_of(path) in formats and os.path.isfile(path))
+        require(paths, f"{source} holds no {', '.join(formats)} file")
+        found += paths
+    return list(dict.fromkeys(found))
+
+
+def digest(sources: Iterable[str | Path]) -> str:
+    """Identifies files by their contents, wherever they lie, and a Hub data set by its name."""
+    total = hashlib.sha256()
+    for source in map(str, sources):
+        if source.startswith("hf:"):
+            total.update(source.encode())
+            continue
+        with open(source, "rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:16]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write in place of `path`, which stays whole until the new one is safely on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        yield partial
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: str | dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes((content if isinstance(content, str) else json.dumps(content, indent=2)).encode())
+
+
+@contextmanager
+def open_text(path: str, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """Without its BOM, and with \\n for every line ending."""
+    opener: Any = gzip.open if path.lower().endswith(".gz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig" if re.fullmatch("(?i)utf.?8", encoding) else encoding) as file:
+            yield file
+    except UnicodeError:
+        raise UserError(f"{path} is not {encoding.upper()}: save it as UTF-8, or set `encoding` to what it is") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file: {error}") from None
+    except LookupError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def read_rows(source: str, encoding: str, header_score: Callable[[list[str]], int]) -> Rows:
+    """`header_score` says how much a table's line looks like its header: 0 is not at all."""
+    kind = format_of(source)
+    if source.startswith("hf:") or kind == ".parquet":
+        yield from dataset_rows(source)
+        return
+    require(kind in ROW_FORMATS, f"{source}: rows must come in a {', '.join(ROW_FORMATS)} file")
+    with open_text(source, encoding) as file:
+        if kind == ".json":
+            text = file.read(MAX_JSON + 1)
+            require(len(text) <= MAX_JSON, f"{source} is over {MAX_JSON:,} characters: save it as JSONL")
+            yield from json_rows(text, source, 1)
+        elif kind == ".jsonl":
+            for number, line in enumerate(lines(file, source), 1):
+                yield from json_rows(line.rstrip(), source, number)
+        else:
+            yield from table_rows(file, source, header_score)
+
+
+def lines(file: TextIO, source: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
+        require(len(line) <= MAX_ROW, f"{source}:{number}: a row is limited to {MAX_ROW:,} characters")
+        yield line
+
+
+DECODER, GAP = json.JSONDecoder(parse_float=Number, strict=False), re.compile(r"[\s,\ufeff]*")
+
+
+def json_rows(text: str, source: str, line: int) -> Rows:
+    """The elements of an array, or values that follow one another. `line` is where the text starts."""
+    array = re.match(r"\s*\[", text)
+    at, counted, end = array.end() if array else 0, 0, len(text.rstrip()) - bool(array)
+    while (at := GAP.match(text, at).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            row, at = DECODER.raw_decode(text, at)
+        except RecursionError:
+            raise UserError(f"{source}:{line}: a row is limited to {MAX_DEPTH} levels of nesting") from None
+        except ValueError as error:
+            line += text.count("\n", counted, getattr(error, "pos", counted))
+            raise UserError(f"{source}:{line}: not valid JSON: {getattr(error, 'msg', error)}") from None
+        require(at - counted <= MAX_ROW, f"{source}:{line}: a row is limited to {MAX_ROW:,} characters")
+        yield f"{source}:{line}", row
+    require(not array or text[at:].strip() == "]", f"{source}:{line}: the file ends before its array is closed")
+
+
+def table_rows(file: TextIO, source: str, header_score: Callable[[list[str]], int]) -> Rows:
+    """The header is the line, and the separator the one, that give the most known columns in the first 20 lines."""
+    csv.field_size_limit(MAX_ROW)
+    top = list(islice(lines(file, source), 20))
+    separators = "\t,;|" if format_of(source) == ".tsv" else ",;\t|"
+    options = [(i, s, next(csv.reader([line], delimiter=s), [])) for i, line in enumerate(top) for s in separators]
+    start, separator, header = max(options, key=lambda option: header_score(option[2]), default=(0, ",", []))
+    if not header_score(header):
+        widest = max((option[2] for option in options[:20]), key=len, default=[])
+        raise UserError(f"{source}: no known columns in {str(widest)[:300]}: map yours with `rename`")
+    names = [name.strip().lower() for name in header if name.strip()]
+    require(len(set(names)) == len(names), f"{source}:{start + 1}: two columns have the same name")
+    file.seek(0)
+    reader = csv.reader(islice(lines(file, source), start + 1, None), delimiter=separator, strict=True)
+    while True:
+        where = f"{source}:{start + 2 + reader.line_num}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise UserError(f"{where}: {error}: put a cell with quotes in quotes, and double those inside") from None
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells) and cells != header:
+            fits = len(cells) >= len(names) and not any(cells[len(header) :])
+            require(fits, f"{where}: {len(cells)} cells under {len(header)} columns: quote cells with {separator!r}")
+            yield where, dict(zip(header, cells, strict=False))
+
+
+def dataset_rows(source: str) -> Rows:
+    try:
+        if source.startswith("hf:"):
+            os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # else a local folder is reported online
+            import datasets
+
+            name, *rest = re.split(r":(?![^\[]*\])", source[3:])  # the colons outside a slice
+            rows = iter(datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else "train"))
+        else:
+            from pyarrow import parquet
+
+            rows = (row for batch in parquet.ParquetFile(source).iter_batches(1024) for row in batch.to_pylist())
+        yield from ((f"{source}: row {number}", row) for number, row in enumerate(rows, 1))
+    except Exception as error:  # these libraries raise many kinds
+        raise UserError(f"cannot read {source}: {error}") from None

@@ -1,0 +1,99 @@
+"""Sample from a model: one prompt, a file of prompts, or a chat."""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import fields, replace
+from pathlib import Path
+
+import checkpoint
+import cli
+import files
+import loading
+import runs
+from decode import Decoder, Sampling
+from records import Message
+
+
+def parse() -> argparse.Namespace:
+    parser, default = cli.Parser(__doc__), Sampling()
+    loading.add_flags(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", help="the text to answer; by default a sample kept with the model")
+    source.add_argument("--prompts", help="a file with a prompt on each line")
+    source.add_argument("--chat", action="store_true", help="talk, a line at a time; Ctrl-D ends")
+    parser.add_argument("--system", help="a system turn to put first")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    parser.add_argument("--json", action="store_true", help="print an object for each reply")
+    parser.add_argument("--temperature", type=float, default=default.temperature, help="0 is greedy")
+    parser.add_argument("--top_k", type=int, default=default.top_k, help="keep the k likeliest tokens; 0 is off")
+    parser.add_argument("--top_p", type=float, default=default.top_p, help="keep the fewest that reach this probability")
+    parser.add_argument("--repetition_penalty", type=float, default=default.repetition_penalty, help="above 1 discourages repeats")
+    parser.add_argument("--max_new_tokens", type=int, default=default.max_new_tokens, help="the longest reply")
+    parser.add_argument("--stop", action="append", default=[], help="end before this text; may be repeated")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--batch_size", type=int, default=16, help="prompts decoded together")
+    parser.add_argument("--compile", **cli.SWITCH, default=False, help="use torch.compile; it needs a C++ compiler")
+    parser.add_argument("--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text")
+    return parser.parse_args()
+
+
+def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args: argparse.Namespace) -> str:
+    """Print the replies, as they come if there is only one, and return the last."""
+    live, started, replies = len(prompts) == 1 and not args.json, time.perf_counter(), {}
+    for i in range(0, len(prompts), args.batch_size):
+        seeded = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + i)
+        for reply, text in decoder.stream(prompts[i : i + args.batch_size], seeded):
+            replies[reply] = None
+            print(text if live else "", end="", flush=True)
+    speed = sum(len(reply.ids) for reply in replies) / (time.perf_counter() - started)
+    for reply in replies:
+        result = {"text": reply.text, "ids": reply.ids, "finish_reason": reply.finish_reason, "tokens_per_second": speed}
+        print(json.dumps(result, ensure_ascii=False) if args.json else "" if live else reply.text + "\n", flush=True)
+        if reply.finish_reason == "length":
+            full = len(reply.tokens) == decoder.context
+            cli.note(f"[cut short by {f'the context of {decoder.context} tokens' if full else '--max_new_tokens'}]")
+    return reply.text
+
+
+def chat(decoder: Decoder, messages: list[Message], sampling: Sampling, args: argparse.Namespace) -> None:
+    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):  # type: ignore[func-returns-value]
+        if line.strip():
+            turns = [*messages, {"role": "user", "content": line.strip()}]
+            try:
+                text = answer(decoder, [decoder.fit(turns, sampling.max_new_tokens)], sampling, args)
+                messages = [*turns, {"role": "assistant", "content": text}]
+            except cli.UserError as error:  # one line that is too long should not end the conversation
+                cli.note(f"error: {error}")
+
+
+def main() -> None:
+    args = parse()
+    sampling = Sampling(**{setting.name: getattr(args, setting.name) for setting in fields(Sampling)})
+    cli.require(args.batch_size > 0, "--batch_size must be 1 or more")
+    cli.require(not (args.chat and args.raw), "--chat needs the chat template, which --raw skips")
+    name = args.model or runs.newest()
+    if args.prompts:
+        with files.open_text(args.prompts) as file:
+            texts = [line.rstrip("\n") for line in files.lines(file, args.prompts) if line.strip()]
+        cli.require(texts, f"{args.prompts} holds no prompt")
+    elif args.prompt is None and not args.chat:
+        texts = [checkpoint.read_json(Path(name, runs.RECORD)).get("sample", "Tell me a short story.")]
+        cli.note(f"> {texts[0]}")
+    else:
+        texts = [(args.prompt or "").encode(errors="surrogateescape").decode(errors="replace")]
+    model, tokenizer = loading.load(name, args, alone=len(texts) == 1)
+    decoder = Decoder(model, tokenizer, args.compile, args.speculate)
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    if args.chat:
+        chat(decoder, system, sampling, args)
+    elif args.raw or not tokenizer.has_template:
+        cli.require(not system, "--system needs a chat template")
+        answer(decoder, [tokenizer.encode(text) for text in texts], sampling, args)
+    else:
+        answer(decoder, [tokenizer.prompt([*system, {"role": "user", "content": text}]) for text in texts], sampling, args)
+
+
+if __name__ == "__main__":
+    cli.run(main)

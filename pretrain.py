@@ -1,0 +1,44 @@
+"""Pretrain: learn a tokenizer, then learn to predict every next token of plain text."""
+
+from pathlib import Path
+
+import cli
+import corpus
+import files
+import pipeline
+from batches import Windows
+from chat import ChatTokenizer
+from config import Config, new_model
+from trainer import Start, Task, lm_loss
+
+
+def new_start(config: Config, cache: Path) -> Start:
+    import tokenizer as bpe
+
+    new_model(config.model)  # a mistake in the shape should not wait for the tokenizer
+    path = cache / f"{corpus.cache_name(config.pretrain, config.tokenizer)}.tokenizer.json"
+    if not path.exists():
+        texts = (piece.text for piece in corpus.pieces(config.pretrain) if not piece.held_out)
+        files.write(path, bpe.train(bpe.sample(texts, config.tokenizer.sample_bytes), config.tokenizer.vocab_size))
+    tokenizer = ChatTokenizer(path.read_text("utf-8"), {"eos_token": bpe.CONTROL_TOKENS[0]}, [])
+    defaults = {"vocab_size": tokenizer.size, "max_position_embeddings": config.pretrain.max_len}
+    model = new_model(config.model | {key: config.model.get(key) or value for key, value in defaults.items()})
+    cli.require(model.vocab_size >= tokenizer.size, f"model.vocab_size is below the tokenizer's {tokenizer.size}")
+    return Start(model, tokenizer, set())
+
+
+def pretraining(config: Config, start: Start | None) -> Task:
+    stage, cache = config.pretrain, Path(config.out, "cache")
+    model, tokenizer, _ = start or new_start(config, cache)
+    train, val = corpus.tokenize(stage, tokenizer, cache)
+    cli.require(len(train) > 1, f"{stage.data} has no text to train on ({len(val)} tokens are held out)")
+    cli.note(f"{stage.data}: {len(train):,} tokens to train on, {len(val):,} held out, {tokenizer.size:,} in the vocabulary")
+    length = min(stage.max_len or 0, len(train) - 1)
+    sample = tokenizer.decode([token for token in train[:4].tolist() if token not in tokenizer.special]).strip("\ufffd")
+    return Task(model, tokenizer, Windows(train, length, ring=True), Windows(val, length), lm_loss, sample)
+
+
+STAGES: dict[str, pipeline.Prepare] = {"pretrain": pretraining}
+
+if __name__ == "__main__":
+    cli.run(lambda: pipeline.run(STAGES, __doc__))

@@ -1,0 +1,187 @@
+"""Rows of every common shape, made into one: a document, or a prompt with its answers."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import files
+from cli import UserError, require
+
+Message = dict[str, Any]  # role, content and perhaps tool_calls, as chat templates expect them
+Kind = Literal["text", "chat", "pair", "choice"]
+# Our name for each thing, and the other names that it goes by, best first.
+COLUMNS = {
+    "messages": ["conversations", "conversation"],
+    "prompt": ["instruction", "question", "query"],
+    "input": ["context"],
+    "answer": ["output", "response", "completion", "answers"],
+    "system": ["system_prompt"],
+    "chosen": ["preferred_output"],
+    "rejected": ["non_preferred_output"],
+    "tools": ["functions"],
+    "history": [], "choices": [], "gold": [], "text": [],
+}  # fmt: skip
+ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+ROLES |= {"function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool"}
+
+
+@dataclass
+class Record:
+    kind: Kind
+    text: str = ""
+    prompt: list[Message] = field(default_factory=list)
+    answers: list[list[Message]] = field(default_factory=list)  # a pair's chosen one is first
+    tools: list[Any] = field(default_factory=list)
+    gold: int = 0  # which of the choices is right
+    where: str = ""
+
+    @property
+    def key(self) -> str:
+        """The same for every row that opens with the same request, in any shape and in every stage."""
+        opening = next((m["content"] for m in self.prompt if m["role"] == "user"), self.text)
+        return hashlib.sha256(opening.strip().encode()).hexdigest()[:16]
+
+    def held_out(self, fraction: float) -> bool:
+        return int(self.key, 16) < fraction * 16**16
+
+
+def read(source: str, want: Kind | None = None, rename: dict[str, str] | None = None, encoding: str = "utf-8") -> Iterator[Record]:
+    """`want` chooses among the readings of a row that has several, such as both `text` and `instruction`."""
+    names = {theirs.strip().lower(): ours.strip().lower() for theirs, ours in (rename or {}).items()}
+
+    def header_score(cells: list[str]) -> int:
+        known = known_columns(dict.fromkeys(cells, ""), names)
+        return len(known) if len(known) > 1 or known.keys() & {"text", "messages"} else 0
+
+    for where, row in files.read_rows(source, encoding, header_score):
+        try:
+            check(row, files.MAX_DEPTH)
+            if row and (not isinstance(row, dict) or any(row.values())):
+                record = normalise(row if isinstance(row, dict) else {"messages": row}, want, names)
+                record.where = where
+                yield record
+        except (UserError, UnicodeError, RecursionError) as error:
+            raise UserError(f"{where}: {error}") from None
+        except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
+            raise UserError(f"{where}: not in a known shape ({error!r}): see docs/data.md") from None
+
+
+def check(value: Any, depth: int) -> None:
+    if isinstance(value, str):
+        value.encode()  # JSON can spell half of a surrogate pair, which is not text
+    elif isinstance(value, dict | list):
+        require(depth, f"a row is limited to {files.MAX_DEPTH} levels of nesting")
+        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
+            check(inner, depth - 1)
+
+
+def renamed(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    row = {key.strip().lower(): value for key, value in row.items()}
+    return {k: v for k, v in row.items() if k not in names} | {names[k]: v for k, v in row.items() if k in names}
+
+
+def known_columns(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    row = renamed(row, names)
+    spellings = {ours: [name for name in [ours, *others] if name in row] for ours, others in COLUMNS.items()}
+    return {ours: next((row[n] for n in found if row[n] not in (None, "")), "") for ours, found in spellings.items() if found}
+
+
+def structured(value: Any) -> Any:
+    """Tables, and some JSON files, keep a list or an object as JSON in a string."""
+    if isinstance(value, str) and value.strip():
+        value = files.DECODER.decode(value)
+        check(value, files.MAX_DEPTH)
+    return value
+
+
+def text_of(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
+        require(all(part.get("text") is not None for part in value), "only text is supported in content parts")
+        return "".join(part["text"] for part in value)
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(getattr(value, "typed", value)).replace("\r\n", "\n")
+
+
+def message(turn: dict[str, Any], names: dict[str, str]) -> Message:
+    turn = renamed(turn, names)
+    role = str(turn.get("role") or turn["from"]).strip().lower()
+    role = ROLES.get(names.get(role, role), names.get(role, role))
+    content = turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if role == "function_call":
+        role, content, calls = "assistant", "", structured(content)
+    require(role in ("system", "user", "assistant", "tool"), f"unknown role {role!r}: map it with `rename`")
+    require(calls or {"content", "value"} & turn.keys(), f"no content among {list(turn)}: map it with `rename`")
+    result: Message = {"role": role, "content": text_of(content)}
+    for call in calls if isinstance(calls, list) else [calls] if calls else []:
+        call = call.get("function", call)
+        function = {"name": call["name"], "arguments": structured(call.get("arguments")) or {}}
+        result.setdefault("tool_calls", []).append({"type": "function", "function": function})
+    extras = {key: turn[key] for key in ("weight", "reasoning_content") if turn.get(key) is not None}
+    return result | extras
+
+
+def turns(value: Any, role: str, names: dict[str, str], transcript: bool = False) -> list[Message]:
+    """A list of messages, one message, an HH-RLHF transcript or plain text, as messages."""
+    listed = value if isinstance(value, list) else [value]
+    if listed and all(isinstance(turn, dict) and {"role", "from"} & renamed(turn, names).keys() for turn in listed):
+        return [message(turn, names) for turn in listed]
+    text = text_of(value)
+    if transcript and text.lstrip().startswith("Human:"):
+        parts = re.split(r"\n\n(Human|Assistant): ?", "\n\n" + text.lstrip().removesuffix("\n\nAssistant:"))
+        return [message({"role": who, "content": said}, {}) for who, said in zip(parts[1::2], parts[2::2], strict=True)]
+    return [{"role": role, "content": text}]
+
+
+def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> Record:
+    row = known_columns(raw, names)
+    if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's pairs
+        row |= known_columns(row.pop("input"), names)
+    plain = "answer" in row or "messages" in row
+    paired = "chosen" in row and "rejected" in row and not (want == "chat" and "answer" in row)
+    if "text" in row and (want == "text" or not (plain or paired)):
+        return Record("text", text_of(row["text"]))
+    asked = row.keys() & {"messages", "prompt", "input"}
+    require(paired or (asked and (plain or "choices" in row)), f"no known shape has the columns {list(raw)}: map yours with `rename`")
+
+    chat = [message(turn, names) for turn in structured(row.get("messages")) or []]
+    if not chat:
+        for question, answer in structured(row.get("history")) or []:
+            chat += turns(question, "user", names) + turns(answer, "assistant", names)
+        parts = [row[name] for name in ("prompt", "input") if text_of(row.get(name)).strip()]
+        for part in ["\n\n".join(map(text_of, parts))] if len(parts) > 1 else parts:
+            chat += turns(part, "user", names, paired)
+    tools = [t if "function" in t else {"type": "function", "function": t} for t in structured(row.get("tools")) or []]
+
+    def whole(answer: Any) -> list[Message]:
+        """The conversation that ends in this answer, which may have brought its own copy of the prompt."""
+        ending = turns(answer, "assistant", names, paired) if answer is not None else []
+        full = ending if ending and ending[0]["role"] in ("system", "user") else chat + ending
+        system = text_of(row.get("system")) if not full or full[0]["role"] != "system" else ""
+        return turns(system, "system", names) + full if system.strip() else full
+
+    if paired:
+        sides = [row["chosen"], row["rejected"]]
+        if not chat and all(isinstance(side, str) and not side.lstrip().startswith("Human:") for side in sides):
+            opening = re.sub(r"\s\S*\Z", "", os.path.commonprefix(sides))  # TRL's implicit prompt
+            chat, sides = turns(opening, "user", names), [side[len(opening) :] for side in sides]
+        chosen, rejected = map(whole, sides)
+        shared = len(os.path.commonprefix([[repr(m) for m in side[:-1]] for side in (chosen, rejected)]))
+        require(chosen[shared]["role"] == rejected[shared]["role"] == "assistant", "chosen and rejected must answer the same prompt")
+        return Record("pair", "", chosen[:shared], [chosen[shared:], rejected[shared:]], tools)
+    if "choices" in row:
+        choices, gold = structured(row["choices"]), text_of(row.get("gold", row.get("answer"))).strip()
+        index = int(gold) if gold.isdigit() else "ABCDEFGHIJ".find(gold.upper() or "?")
+        require(isinstance(choices, list) and 0 <= index < len(choices), "`gold` must be an index into the list `choices`")
+        return Record("choice", "", whole(None), [turns(choice, "assistant", names) for choice in choices], tools, index)
+    answer = None if row.get("messages") and chat[-1]["role"] == "assistant" else row.get("answer")
+    several = isinstance(answer, list) and answer and "answers" in renamed(raw, names)
+    full = whole(answer[0] if several else answer)  # type: ignore[index]
+    last = max((i for i, turn in enumerate(full) if turn["role"] == "assistant"), default=len(full))
+    others = [turns(other, "assistant", names) for other in answer[1:]] if several else []  # type: ignore[index]
+    return Record("chat", "", full[:last], [full[last : last + 1], *others], tools)

@@ -1,0 +1,84 @@
+"""How a stage is going: the progress bar, metrics.jsonl, loss.png and, if asked for, wandb."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from cli import RANK, require
+from config import Config
+from runs import METRICS
+
+
+def progress(items: Any, name: str, **options: Any) -> tqdm:
+    return tqdm(items, name, disable=RANK > 0, mininterval=0.2 if sys.stderr.isatty() else 10, **options)
+
+
+class Report:
+    def __init__(self, folder: Path, steps: int, done: int, position: dict[str, Any] | None, config: Config) -> None:
+        """`position` is where a resumed run's checkpoint was made; what was logged after it is dropped."""
+        position = position or {"bytes": 0, "elapsed": 0.0, "id": os.urandom(8).hex()}
+        self.folder, self.id, self.started = folder, position["id"], time.monotonic() - position["elapsed"]
+        self.wandb: Any = None
+        self.bar = progress(None, folder.name, total=steps, initial=done, unit="step")
+        if RANK == 0:
+            self.file = open(folder / METRICS, "ab", buffering=0)  # noqa: SIM115
+            self.file.truncate(min(position["bytes"], self.file.tell()))
+        if RANK == 0 and config.wandb:
+            require(find_spec("wandb"), "wandb is not installed: pip install wandb")
+            import wandb
+
+            online = os.environ.get("WANDB_MODE", "online") == "online" and wandb.login(prompt=False)
+            name, mode = f"{folder.parent.name}/{folder.name}", os.environ.get("WANDB_MODE", "online").replace("online", "offline")
+            options: dict[str, Any] = {"id": self.id, "resume": "allow", "mode": "online" if online else mode}
+            self.wandb = wandb.init(project="llamalet", name=name, dir=folder, config=asdict(config), **options)
+            self.wandb.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: dict[str, Any]) -> None:
+        if RANK == 0:
+            line = {"step": step, **metrics, "elapsed": round(time.monotonic() - self.started, 3)}
+            self.file.write(json.dumps(line).encode() + b"\n")
+            self.bar.set_postfix_str(f"loss {metrics['loss']:.3f}", refresh=False)
+            self.bar.update(step - self.bar.n)
+            if self.wandb:
+                self.wandb.log(line)
+            if shown := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_") and isinstance(v, float)]:
+                shown += ["load " + "/".join(f"{share:.0%}" for share in layer) for layer in metrics.get("val_expert_load", [])]
+                self.say(f"step {step}: {', '.join(shown)}")
+
+    def say(self, text: str) -> None:
+        if RANK == 0:
+            self.bar.write(text, file=sys.stderr)
+
+    def position(self) -> dict[str, Any]:
+        os.fsync(self.file.fileno())
+        return {"bytes": (self.folder / METRICS).stat().st_size, "elapsed": time.monotonic() - self.started, "id": self.id}
+
+    def __enter__(self) -> "Report":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+        if RANK == 0:
+            self.file.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def plot(folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    lines = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
+    figure = Figure(figsize=(6, 3.5))
+    axes = figure.add_axes((0.11, 0.13, 0.86, 0.79), xlabel="step", ylabel="loss", title=folder.name)
+    for key, style in [("loss", "-"), ("val_loss", "o-")]:
+        points = [line for line in lines if key in line]
+        axes.plot([line["step"] for line in points], [line[key] for line in points], style, label=key, linewidth=1)
+    axes.legend(loc="upper right")
+    figure.savefig(folder / "loss.png")

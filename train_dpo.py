@@ -1,0 +1,71 @@
+"""Preference tuning: make each chosen answer likelier than its rejected one, by DPO or SimPO."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import cli
+import examples
+import pipeline
+import train_sft
+from batches import Batch
+from config import Config, Preference
+from model import Transformer
+from report import progress
+from trainer import Start, Sums, Task, Trainer
+
+
+def preference_loss(log_probs: Tensor, reference: Tensor, lengths: Tensor, s: Preference) -> Sums:
+    """Each tensor is (pairs, 2): chosen, rejected. Log-probabilities are summed over the answer."""
+    rewards = s.beta * (log_probs - reference if s.loss == "dpo" else log_probs / lengths)
+    margin = rewards[:, 0] - rewards[:, 1]
+    losses = -F.logsigmoid(margin - (s.gamma if s.loss == "simpo" else 0))
+    return {
+        "loss": losses.sum(),
+        "aux_loss": -s.nll_weight * (log_probs / lengths)[:, 0].sum(),
+        "count": torch.ones_like(losses).sum(),
+        "accuracy": (margin > 0).float().sum(),
+        "margin": margin.sum(),
+        "chosen_reward": rewards[:, 0].sum(),
+        "rejected_reward": rewards[:, 1].sum(),
+        "chosen_logp": log_probs[:, 0].sum(),
+        "rejected_logp": log_probs[:, 1].sum(),
+        "nats": -log_probs.sum(),
+    }
+
+
+def preference_tuning(config: Config, start: Start | None) -> Task:
+    assert start
+    train, val, sample, prompts = examples.load(config.dpo, "pair", start.tokenizer, start.prompts)
+    val.first = len(train)  # so that all pairs have their own row below
+    reference = torch.zeros(len(train) + len(val), 2)
+
+    def loss(model: Transformer, batch: Batch) -> Sums:
+        log_probs = batch.score(model)[0].view(-1, 2)
+        before = reference[batch.examples].to(log_probs.device, non_blocking=True)
+        return preference_loss(log_probs, before, batch.counts.view(-1, 2), config.dpo)
+
+    def score_reference(trainer: Trainer) -> None:
+        """The reference is the model before any update. Scored once, in the very batches to come, it needs no copy."""
+        scores = torch.zeros_like(reference, device=trainer.device)
+
+        def record(model: Transformer, batch: Batch) -> Sums:
+            scores[batch.examples] = batch.score(model)[0].view(-1, 2)
+            return {}
+
+        first_epoch = range(1, min(trainer.steps, math.ceil(len(train) / config.dpo.batch_size)) + 1)
+        work = [(train, trainer.indices(step)) for step in first_epoch] + [(val, trainer.val_indices())]
+        for data, indices in progress(work, "reference"):
+            trainer.run(data, indices, record)
+        reference.copy_(trainer.all_ranks(scores, torch.distributed.ReduceOp.MIN))  # the rest hold 0
+
+    before = score_reference if config.dpo.loss == "dpo" else None
+    return Task(start.model, start.tokenizer, train, val, loss, sample, prompts, False, before, {"reference": reference})
+
+
+STAGES = train_sft.STAGES | {"dpo": preference_tuning}
+
+if __name__ == "__main__":
+    cli.run(lambda: pipeline.run(STAGES, __doc__))

@@ -1,0 +1,20 @@
+"""Supervised tuning: learn to predict the answers in chats, and their end tokens, with LoRA or in full."""
+
+import cli
+import examples
+import pipeline
+import pretrain
+from config import Config
+from trainer import Start, Task, lm_loss
+
+
+def supervised_tuning(config: Config, start: Start | None) -> Task:
+    assert start
+    train, val, sample, prompts = examples.load(config.sft, "chat", start.tokenizer, start.prompts)
+    return Task(start.model, start.tokenizer, train, val, lm_loss, sample, prompts)
+
+
+STAGES = pretrain.STAGES | {"sft": supervised_tuning}
+
+if __name__ == "__main__":
+    cli.run(lambda: pipeline.run(STAGES, __doc__))

@@ -1,0 +1,226 @@
+"""The only training loop. A stage hands it a Task: data and a loss."""
+
+import json
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import checkpoint
+import hardware
+from batches import Batch, Examples, Windows
+from chat import ChatTokenizer
+from cli import RANK, WORLD, note, require
+from config import Config, Stage
+from decode import Decoder, Sampling
+from model import ModelConfig, Transformer, balance_loss
+from optim import Optimizer, schedule
+from report import Report
+from runs import RESUME
+
+# A loss returns sums over its micro-batch. The loop adds them up over the whole step and all ranks, and only
+# then divides by "count", so the way a batch is split changes nothing. It minimises "loss" plus "aux_loss".
+Sums = dict[str, Tensor]
+Loss = Callable[[Transformer, Batch], Sums]
+SAVE_SECONDS = 120
+
+
+class Start(NamedTuple):
+    """What a stage needs to know of the model that it starts from."""
+
+    model: ModelConfig
+    tokenizer: ChatTokenizer
+    prompts: set[str]  # keys of those that it was tuned on
+
+
+@dataclass
+class Task:
+    model: ModelConfig
+    tokenizer: ChatTokenizer
+    train: Examples | Windows
+    val: Examples | Windows
+    loss: Loss
+    sample: str  # a prompt to try the model on
+    prompts: set[str] = field(default_factory=set)  # keys of all that was trained on, so far in this run
+    dropout: bool = True
+    before: Callable[["Trainer"], None] | None = None  # runs once, on the untouched model
+    state: dict[str, Tensor] = field(default_factory=dict)  # what `before` fills in, kept in checkpoints
+
+
+def lm_loss(model: Transformer, batch: Batch) -> Sums:
+    """Next-token loss on the trained tokens, and for experts their balance loss and load."""
+    log_probs, routing = batch.score(model)
+    sums = {"loss": -log_probs.sum(), "count": batch.counts.sum()}
+    if routing is not None:
+        with torch.autocast(routing.device.type, enabled=False):
+            members = batch.members(routing.size(2))
+            sums["aux_loss"] = model.config.router_aux_loss_coef * balance_loss(routing, members).sum(0) @ batch.counts
+            sums["expert_load"] = (batch.counts / members.sum(1)) @ members @ routing[:, 0]  # (layers, experts)
+    return sums
+
+
+def count_steps(stage: Stage, examples: int) -> int:
+    return stage.steps or math.ceil(math.ceil(stage.epochs * examples) / stage.batch_size)
+
+
+@lru_cache(maxsize=2)
+def shuffled(n: int, seed: int, epoch: int) -> np.ndarray:
+    return epoch * n + np.random.default_rng([seed, epoch]).permutation(n)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Lists Ctrl-C and SIGTERM instead of acting on them, so that a step can end and be saved."""
+    received: list[int] = []
+    usual = {s: signal.signal(s, lambda number, _: received.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+class Trainer:
+    def __init__(self, model: Transformer, task: Task, config: Config, stage: Stage, device: torch.device) -> None:
+        self.model, self.task, self.config, self.stage, self.device = model, task, config, stage, device
+        self.dtype = hardware.pick_dtype(config.dtype, device, model.config)
+        self.budget = stage.micro_tokens or hardware.micro_tokens(device, model.config)
+        self.steps = count_steps(stage, len(task.train))
+        self.loss_scale = 16.0 if self.dtype == torch.float16 else 1.0  # losses are sums, so already large
+        hardware.prepare_training(model, device, self.dtype)
+        model.recompute = stage.activation_checkpointing
+        self.optimizer = Optimizer(model, stage.optimizer == "muon", stage.weight_decay, self.dtype)
+        if config.compile:
+            dynamic = isinstance(task.train, Examples) or None
+            for block in model.layers:  # compiled once, since all blocks share their code
+                block.compile(dynamic=dynamic)
+            model.cross_entropy = torch.compile(model.cross_entropy, dynamic=dynamic)  # type: ignore[method-assign]
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def indices(self, step: int) -> list[int]:
+        """The examples of step 1, 2, ...: decided by the seed alone, so a resumed run gets the same ones."""
+        n, size = len(self.task.train), self.stage.batch_size
+        end = step * size if self.stage.steps else min(step * size, math.ceil(self.stage.epochs * n))
+        return [int(shuffled(n, self.config.seed, i // n)[i % n]) for i in range((step - 1) * size, end)]
+
+    def val_indices(self) -> list[int]:
+        n = len(self.task.val)
+        return np.linspace(0, n - 1, min(n, self.stage.val_size)).round().astype(int).tolist()
+
+    def all_ranks(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        if WORLD > 1:
+            dist.all_reduce(tensor, op)
+        return tensor
+
+    def run(self, data: Examples | Windows, indices: list[int], loss: Loss, learn: bool = False) -> Sums:
+        """This rank's share of the examples, a micro-batch at a time. Returns the sums over all ranks."""
+        mine, totals = indices[RANK::WORLD], dict[str, Tensor]()
+        self.model.train(learn and self.task.dropout)
+        for batch in data.batches(mine or indices[:1], self.budget, self.device, self.config.compile):  # an idle rank must still report
+            with torch.set_grad_enabled(learn), self.autocast():
+                sums = loss(self.model, batch)
+            if learn and mine:
+                ((sums["loss"] + sums.get("aux_loss", 0)) * self.loss_scale).backward()
+            if not learn:
+                sums["bytes"] = torch.full((), self.task.tokenizer.byte_lengths[batch.targets].sum(), dtype=torch.float32, device=self.device)
+            totals = {key: totals.get(key, 0) + value.detach() * bool(mine) for key, value in sums.items()}
+        return {key: self.all_ranks(value) for key, value in totals.items()}
+
+    def step(self, step: int) -> dict:
+        torch.manual_seed(hash((self.config.seed, step, RANK)))  # for dropout
+        self.optimizer.grad.zero_()
+        sums = self.run(self.task.train, self.indices(step), self.task.loss, learn=True)
+        grad, count = self.all_ranks(self.optimizer.grad), sums.pop("count")
+        norm = grad.div_(count * self.loss_scale).norm()
+        grad.mul_(((self.stage.clip or math.inf) / (norm + 1e-6)).clamp(max=1))
+        metrics = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}  # the step's one wait for the device
+        lr = (self.stage.lr or 0) * schedule(step, self.steps, self.stage.warmup, self.stage.decay)
+        if math.isfinite(metrics["loss"] + norm.item()):
+            self.optimizer.step(lr)
+            self.loss_scale *= 2 if self.dtype == torch.float16 and step % 200 == 0 else 1
+            return metrics | {"lr": lr, "grad_norm": norm.item()}
+        self.loss_scale /= 2  # fp16 overflowed: skip the step
+        overflow = self.dtype == torch.float16 and math.isfinite(metrics["loss"]) and self.loss_scale > 1e-6
+        require(overflow, f"the loss or gradient of step {step} is not finite, so it was not applied: lower lr, and retrain with --overwrite true")
+        return metrics
+
+    def validate(self) -> dict:
+        metrics = {}
+        if len(self.task.val):
+            sums = self.run(self.task.val, self.val_indices(), self.task.loss)
+            count, size, nats = sums.pop("count"), sums.pop("bytes"), sums.pop("nats", sums["loss"])
+            metrics = {f"val_{key}": (value / count).tolist() for key, value in sums.items()}
+            metrics["val_bpb"] = (nats / size.clamp(min=1)).item() / math.log(2)
+        return metrics
+
+    def sample(self) -> str:
+        tokenizer, text = self.task.tokenizer, self.task.sample
+        ids = tokenizer.encode(text) if isinstance(self.task.train, Windows) else tokenizer.prompt([{"role": "user", "content": text}])
+        with self.autocast(), torch.compiler.set_stance("force_eager") if self.config.compile else self.autocast():
+            decoder = Decoder(self.model.eval(), tokenizer)
+            (reply,) = decoder.generate([ids[1 - decoder.context :]], Sampling(max_new_tokens=self.stage.sample_tokens, seed=0))
+        return f"{text!r} -> {reply.text!r}"
+
+    def state(self) -> dict[str, Tensor]:
+        weights = {name: weight.detach() for name, weight in self.optimizer.weights.items()}
+        return weights | self.optimizer.state | self.task.state
+
+    def require_finite_weights(self) -> None:
+        finite = all(weight.isfinite().all() for weight in self.optimizer.weights.values())
+        require(finite, "the weights are no longer finite, so they were not saved: lower lr, and retrain with --overwrite true")
+
+    def save(self, folder: Path, step: int, report: Report) -> None:
+        self.require_finite_weights()
+        if RANK == 0:
+            progress = {"step": step, "loss_scale": self.loss_scale, "report": report.position()}
+            checkpoint.write_tensors(folder / RESUME, self.state(), {"progress": json.dumps(progress)})
+
+    def resume(self, folder: Path) -> dict:
+        with safetensors.safe_open(folder / RESUME, "pt") as file:
+            for name, tensor in self.state().items():
+                tensor.copy_(file.get_tensor(name))
+            progress = json.loads(file.metadata()["progress"])
+        self.loss_scale = progress["loss_scale"]
+        note(f"resuming after step {progress['step']}")
+        return progress
+
+    def train(self, folder: Path, resume: bool) -> None:
+        progress = self.resume(folder) if resume else {"step": 0, "report": None}
+        stage, val_every = self.stage, self.stage.val_every or math.ceil(self.steps / 4)
+        with Report(folder, self.steps, progress["step"], progress["report"], self.config) as report:
+            if not resume and self.task.before:
+                self.task.before(self)
+            untrained = {} if resume else self.validate()
+            saved = time.monotonic()
+            with deferred_signals() as signals:
+                for step in range(progress["step"] + 1, self.steps + 1):
+                    metrics = self.step(step)
+                    if step == 1:
+                        report.log(0, metrics | untrained)
+                    validating = step % val_every == 0 or step == self.steps
+                    report.log(step, metrics | (self.validate() if validating else {}))
+                    if validating and stage.sample_tokens and RANK == 0:
+                        report.say(self.sample())
+                    due = step % stage.save_every == 0 if stage.save_every else time.monotonic() - saved > SAVE_SECONDS
+                    votes = torch.tensor([len(signals), due], device=self.device if WORLD > 1 else "cpu")
+                    stopping, due = self.all_ranks(votes).tolist()
+                    if stopping or due:
+                        self.save(folder, step, report)
+                        saved = time.monotonic()
+                    if stopping:
+                        report.say(f"saved after step {step}: run the same command to resume")
+                        raise SystemExit(128 + max(signals, default=signal.SIGTERM))
+        self.require_finite_weights()
