@@ -114,13 +114,22 @@ class Examples:
         groups = [np.array(indices)[parts == part].tolist() for part in np.unique(parts)]
         run = 2**30 if compiled else 128 if device.type == "cpu" else 2048  # compiled code wants just one
         for group in groups:
-            yield pack([sequence for i in group for sequence in self.examples[i]], [self.first + i for i in group], device, run)
+            yield pack(
+                [sequence for i in group for sequence in self.examples[i]], [self.first + i for i in group], device, run
+            )
 
     def describe(self, tokenizer: ChatTokenizer) -> str:
         lengths = [len(row.ids) for example in self.examples for row in example]
-        lines = ["tokens: shortest {:.0f}, median {:.0f}, 95% {:.0f}, longest {:.0f}".format(*np.percentile(lengths, [0, 50, 95, 100]))]
+        lines = [
+            "tokens: shortest {:.0f}, median {:.0f}, 95% {:.0f}, longest {:.0f}".format(
+                *np.percentile(lengths, [0, 50, 95, 100])
+            )
+        ]
         for row in self.examples[0]:
-            spans = [(trained, [token for token, _ in span]) for trained, span in groupby(zip(*row, strict=True), lambda t: t[1])]
+            spans = [
+                (trained, [token for token, _ in span])
+                for trained, span in groupby(zip(*row, strict=True), lambda t: t[1])
+            ]
             marked = [f"⟦{tokenizer.decode(ids)}⟧" if trained else tokenizer.decode(ids) for trained, ids in spans]
             lines += ["example, with its ⟦trained tokens⟧:", "".join(marked)]
         return "\n".join(lines)

@@ -39,7 +39,9 @@ class ChatTokenizer:
         self.bpe.no_truncation()
         self.bpe.no_padding()
         self.size = self.bpe.get_vocab_size()
-        self.names = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
+        self.names = {
+            k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")
+        }
         self.names = {key: name for key, name in self.names.items() if isinstance(name, str)}
         named = self.bpe.token_to_id(self.names.get("eos_token", ""))
         self.stop_ids = list(dict.fromkeys(stop_ids + ([] if named is None else [named])))
@@ -57,7 +59,12 @@ class ChatTokenizer:
         self.control = {token.content: i for i, token in control.items()}
         self.any_control = "|".join(map(re.escape, sorted(self.control, key=len, reverse=True))) or "(?!)"
         self.bpe.add_special_tokens([AddedToken(t.content, special=True, normalized=False) for t in control.values()])
-        self.bpe.add_tokens([AddedToken(ALIAS + t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for t in control.values()])
+        self.bpe.add_tokens(
+            [
+                AddedToken(ALIAS + t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in control.values()
+            ]
+        )
         self.bpe.encode_special_tokens = True
         self.unalias = {self.bpe.token_to_id(ALIAS + name): i for name, i in self.control.items()}
 
@@ -87,10 +94,14 @@ class ChatTokenizer:
         def refuse(reason: str) -> None:
             raise jinja2.TemplateError(reason)
 
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-        source = re.sub(r"(\{%-?\s*)(end)?generation", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.template)
+        source = re.sub(
+            r"(\{%-?\s*)(end)?generation", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.template
+        )
         return sandbox.from_string(source)
 
     def quote(self, value: Any, own_words: bool = False) -> Any:
@@ -100,11 +111,19 @@ class ChatTokenizer:
             return {self.quote(key): self.quote(inner, own_words) for key, inner in value.items()}
         if not isinstance(value, str):
             return [self.quote(inner, own_words) for inner in value] if isinstance(value, list) else value
-        return re.sub(self.any_control, lambda m: m[0] if own_words and self.control[m[0]] not in self.special else BREAK.join(m[0]), value)
+        return re.sub(
+            self.any_control,
+            lambda m: m[0] if own_words and self.control[m[0]] not in self.special else BREAK.join(m[0]),
+            value,
+        )
 
     def render(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
         try:
-            context = {"messages": self.quote(messages), "tools": self.quote(tools) or None, "add_generation_prompt": prompt}
+            context = {
+                "messages": self.quote(messages),
+                "tools": self.quote(tools) or None,
+                "add_generation_prompt": prompt,
+            }
             return self.compiled.render(context | self.names)
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"the model's chat template refuses this conversation: {error}") from None
@@ -129,7 +148,10 @@ class ChatTokenizer:
     def spell_out(self, message: Message) -> Message:
         parts, role = [message["content"]], message["role"]
         if "tool_calls" not in self.template:
-            parts += [f"<tool_call>{json.dumps(c['function'], ensure_ascii=False)}</tool_call>" for c in message.get("tool_calls", [])]
+            parts += [
+                f"<tool_call>{json.dumps(c['function'], ensure_ascii=False)}</tool_call>"
+                for c in message.get("tool_calls", [])
+            ]
             if role == "tool":
                 parts, role = [f"<tool_response>{parts[0]}</tool_response>"], "user"
         return message | {"role": role, "content": "\n".join(filter(None, parts))}
@@ -149,7 +171,10 @@ class ChatTokenizer:
             if i < max(first, 1) or turn["role"] != "assistant" or not said or turn.get("weight") == 0:
                 continue
             before, through = self.render(messages[:i], tools, True), self.render(messages[: i + 1], tools, False)
-            require(through.startswith(before), "the model's chat template starts answers differently in training and in use")
+            require(
+                through.startswith(before),
+                "the model's chat template starts answers differently in training and in use",
+            )
             prompt, joined = self.encode_rendered(before[:enough]), self.encode_rendered(through[:enough])
             merged = joined[: len(prompt)] != prompt  # a token would span the start of the answer
             answer = self.encode_rendered(through[len(before) : enough]) if merged else joined[len(prompt) :]

@@ -47,7 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    single = folder / ("adapter_model.safetensors" if (folder / "adapter_config.json").exists() else "model.safetensors")
+    single = folder / (
+        "adapter_model.safetensors" if (folder / "adapter_config.json").exists() else "model.safetensors"
+    )
     return [single] if single.exists() or not shards else [folder / Path(name).name for name in sorted(set(shards))]
 
 
@@ -59,7 +61,10 @@ def find(name: str) -> Path:
 
         cached = Path(hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
         folder = cached / "snapshots" / "".join(ref.read_text() for ref in cached.glob("refs/main"))
-        if not all(path.exists() for path in [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]):
+        if not all(
+            path.exists()
+            for path in [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
+        ):
             try:
                 wanted = [*MODEL_FILES, *ADAPTER_FILES, "model*.safetensors*"]
                 folder = Path(hub.snapshot_download(name, allow_patterns=wanted))
@@ -79,7 +84,9 @@ def base_of(folder: Path) -> Path | None:
     name = settings.get("base_model_name_or_path")
     require(name, f"{folder}/adapter_config.json must name its base_model_name_or_path")
     moved = folder.resolve().parent.parent / Path(str(name)).name  # a run's folder was moved as a whole
-    base = find(str(moved if Path(str(name)).is_absolute() and not Path(str(name)).exists() and moved.exists() else name))
+    base = find(
+        str(moved if Path(str(name)).is_absolute() and not Path(str(name)).exists() and moved.exists() else name)
+    )
     require(base.resolve() != folder.resolve(), f"{folder} names itself as its base")
     return base
 
@@ -91,13 +98,23 @@ def read_config(folder: Path, changes: dict[str, Any] | None = None) -> ModelCon
     where, hf = folder / "config.json", read_json(folder / "config.json")
     family = hf.get("model_type", "")
     require(family in FAMILIES, f"{where}: model_type {family!r} is not supported, only {', '.join(FAMILIES)}")
-    rope = {key: value for key, value in (hf.get("rope_scaling") or hf.get("rope_parameters") or {}).items() if value is not None}
+    rope = {
+        key: value
+        for key, value in (hf.get("rope_scaling") or hf.get("rope_parameters") or {}).items()
+        if value is not None
+    }
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     require(kind in ("default", "linear", *TURNS), f"{where}: rope_type {kind!r} is not supported")
     known = ("rope_theta", "factor", "original_max_position_embeddings", *TURNS.get(kind, ()))
     refused = [key for key in UNSUPPORTED if hf.get(key)]
-    refused += [key for key in rope if key not in known and (rope[key], key) not in [(True, "truncate"), (1, "partial_rotary_factor")]]
-    refused += [key for key, usual in [("hidden_act", "silu"), ("partial_rotary_factor", 1)] if hf.get(key, usual) != usual]
+    refused += [
+        key
+        for key in rope
+        if key not in known and (rope[key], key) not in [(True, "truncate"), (1, "partial_rotary_factor")]
+    ]
+    refused += [
+        key for key, usual in [("hidden_act", "silu"), ("partial_rotary_factor", 1)] if hf.get(key, usual) != usual
+    ]
     refused += ["layer_types"] * bool(set(hf.get("layer_types") or []) - {"full_attention"})
     require(not refused, f"{where}: this value of {', '.join(refused)} is not supported")
 
@@ -106,10 +123,14 @@ def read_config(folder: Path, changes: dict[str, Any] | None = None) -> ModelCon
     s = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768} | DEFAULTS[family]
     s |= {name: hf[name] for name in names if hf.get(name) is not None}
     every = hf.get("decoder_sparse_step", 1)
-    s["mlp_only_layers"] = [i for i in range(s.get("num_hidden_layers", 0)) if i in s.get("mlp_only_layers", []) or (i + 1) % every]
+    s["mlp_only_layers"] = [
+        i for i in range(s.get("num_hidden_layers", 0)) if i in s.get("mlp_only_layers", []) or (i + 1) % every
+    ]
     s["rope_theta"] = rope.get("rope_theta", hf.get("rope_theta", 10000.0))
     if kind != "default":
-        original = hf.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings", s["max_position_embeddings"])
+        original = hf.get("original_max_position_embeddings") or rope.get(
+            "original_max_position_embeddings", s["max_position_embeddings"]
+        )
         factor = rope.get("factor", s["max_position_embeddings"] / original)
         s |= {"rope_scaling": kind, "rope_factor": factor, "rope_original_context": original}
         s["rope_turns"] = tuple(map(rope.get, TURNS[kind], (1, 32))) if kind in TURNS else None
@@ -129,7 +150,12 @@ def config_json(c: ModelConfig) -> dict[str, Any]:
     family = "qwen3_moe" if c.num_experts else "qwen3" if c.qk_norm else "qwen2" if c.qkv_bias else "llama"
     hf = {k: v for k, v in asdict(c).items() if not k.startswith(OURS if c.num_experts else OURS + EXPERT_KEYS)}
     hf |= {"model_type": family, "architectures": [FAMILIES[family] + "ForCausalLM"], "hidden_act": "silu"}
-    hf |= {"torch_dtype": "float32", "attention_dropout": c.attention_dropout, "rope_theta": float(c.rope_theta), "rope_scaling": None}
+    hf |= {
+        "torch_dtype": "float32",
+        "attention_dropout": c.attention_dropout,
+        "rope_theta": float(c.rope_theta),
+        "rope_scaling": None,
+    }
     if c.rope_scaling == "ntk":  # nothing more than a larger theta
         hf["rope_theta"] *= c.rope_factor ** (c.head_dim / (c.head_dim - 2))
     elif c.rope_scaling != "none":
@@ -149,7 +175,12 @@ def load_tokenizer(folder: Path) -> ChatTokenizer:
     settings = read_json(folder / "tokenizer_config.json")
     if (template := folder / "chat_template.jinja").exists():
         settings["chat_template"] = template.read_text("utf-8-sig")
-    listed = [read_json(source / name).get("eos_token_id") for source in (folder, base_of(folder)) if source for name in ("config.json", "generation_config.json")]
+    listed = [
+        read_json(source / name).get("eos_token_id")
+        for source in (folder, base_of(folder))
+        if source
+        for name in ("config.json", "generation_config.json")
+    ]
     stop_ids = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
     return ChatTokenizer((folder / "tokenizer.json").read_text("utf-8-sig"), settings, stop_ids)
 
@@ -162,7 +193,9 @@ def read_tensors(paths: list[Path], dtype: torch.dtype) -> dict[str, Tensor]:
             with safetensors.safe_open(path, "pt", backend="pread") as file:
                 for name in file.keys():  # noqa: SIM118
                     if not name.endswith("rotary_emb.inv_freq"):  # old files store this constant
-                        tensors[re.sub(r"^(base_model\.)?(model\.)*|base_layer\.", "", name)] = file.get_tensor(name).to(dtype)
+                        tensors[re.sub(r"^(base_model\.)?(model\.)*|base_layer\.", "", name)] = file.get_tensor(
+                            name
+                        ).to(dtype)
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged: {error}") from None
     for name in [name for name in tensors if ".experts.0." in name]:
@@ -171,7 +204,9 @@ def read_tensors(paths: list[Path], dtype: torch.dtype) -> dict[str, Tensor]:
             experts.append(tensors.pop(expert))
         tensors[name.replace(".experts.0.", ".experts.")] = torch.stack(experts)
     for layer in [name.removesuffix("gate_up_proj") for name in tensors if name.endswith("experts.gate_up_proj")]:
-        tensors[layer + "gate_proj.weight"], tensors[layer + "up_proj.weight"] = tensors.pop(layer + "gate_up_proj").chunk(2, 1)
+        tensors[layer + "gate_proj.weight"], tensors[layer + "up_proj.weight"] = tensors.pop(
+            layer + "gate_up_proj"
+        ).chunk(2, 1)
         tensors[layer + "down_proj.weight"] = tensors.pop(layer + "down_proj")
     return tensors
 
@@ -179,7 +214,9 @@ def read_tensors(paths: list[Path], dtype: torch.dtype) -> dict[str, Tensor]:
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with files.replacing(path) as partial:
         try:
-            safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, partial, {"format": "pt"} | (metadata or {}))
+            safetensors.torch.save_file(
+                {k: v.contiguous() for k, v in tensors.items()}, partial, {"format": "pt"} | (metadata or {})
+            )
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
 
@@ -205,11 +242,16 @@ def read_weights(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
         return read_tensors(weight_files(folder), dtype)
     s, (path,) = read_json(folder / "adapter_config.json"), weight_files(folder)
     refused = ["peft_type"] * (s.get("peft_type") != "LORA") + [key for key in UNSUPPORTED_IN_ADAPTERS if s.get(key)]
-    refused += ["init_lora_weights"] * (s.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"))
+    refused += ["init_lora_weights"] * (
+        s.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal")
+    )
     require(not refused, f"{folder}/adapter_config.json: this value of {', '.join(refused)} is not supported")
     adapter, weights = read_tensors([path], torch.float32), read_weights(base, dtype)
     trained_on = (safetensors.safe_open(path, "pt").metadata() or {}).get("base")
-    require(not trained_on or trained_on == identity(base), f"{base} has changed since the adapter {folder} was trained on it")
+    require(
+        not trained_on or trained_on == identity(base),
+        f"{base} has changed since the adapter {folder} was trained on it",
+    )
     if "lm_head.weight" not in weights:  # PEFT repeats a tied embedding's rows, or unties the head to train it
         adapter.pop("lm_head" + lora.ROWS, None)
         if any(name.startswith(("lm_head", "embed_tokens.weight")) for name in adapter):
@@ -234,7 +276,11 @@ def load_model(folder: Path, config: ModelConfig, dtype: torch.dtype = torch.flo
     wanted = model.state_dict()
     wrong = [f"{name} is missing" for name in wanted if name not in weights]
     wrong += [f"{name} is not expected" for name in weights if name not in wanted]
-    wrong += [f"{name} has the wrong shape" for name in wanted if name in weights and weights[name].shape != wanted[name].shape]
+    wrong += [
+        f"{name} has the wrong shape"
+        for name in wanted
+        if name in weights and weights[name].shape != wanted[name].shape
+    ]
     require(not wrong, f"{folder} does not match its config.json: {'; '.join(wrong[:3])}")
     model.load_state_dict(weights, assign=True)
     if config.tie_word_embeddings:
@@ -246,7 +292,11 @@ def save_tokenizer(folder: Path, tokenizer: ChatTokenizer, chat: bool) -> dict[s
     """A model that has learned to `chat` ends on its turn's end token. Returns the ids for config.json."""
     stop_ids = sorted(tokenizer.stop_ids, key=lambda i: i != (tokenizer.turn_end if chat else tokenizer.eos))
     stop_ids = stop_ids if chat or tokenizer.knows_chat else [tokenizer.eos]
-    settings = {"pad_token": tokenizer.decode([tokenizer.eos])} | tokenizer.names | {"eos_token": tokenizer.decode(stop_ids[:1])}
+    settings = (
+        {"pad_token": tokenizer.decode([tokenizer.eos])}
+        | tokenizer.names
+        | {"eos_token": tokenizer.decode(stop_ids[:1])}
+    )
     ids = {f"{name}_token_id": tokenizer.bpe.token_to_id(settings.get(f"{name}_token", "")) for name in ("bos", "pad")}
     ids["eos_token_id"] = stop_ids if len(stop_ids) > 1 else stop_ids[0]
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
@@ -270,6 +320,10 @@ def save_adapter(folder: Path, model: Transformer, tokenizer: ChatTokenizer, bas
     settings["target_modules"] = sorted({name.split(".")[-3] for name in tensors if ".lora_" in name})
     if rows := [layer.ids.tolist() for layer in model.modules() if isinstance(layer, lora.TunedRows)]:
         settings["trainable_token_indices"] = dict(zip(["embed_tokens", "lm_head"], rows, strict=False))
-    write_tensors(folder / "adapter_model.safetensors", with_hf_names(tensors, "base_model.model."), {"base": identity(find(base))})
+    write_tensors(
+        folder / "adapter_model.safetensors",
+        with_hf_names(tensors, "base_model.model."),
+        {"base": identity(find(base))},
+    )
     save_tokenizer(folder, tokenizer, chat=True)
     files.write(folder / "adapter_config.json", settings)

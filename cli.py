@@ -22,8 +22,13 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def boolean(text: str) -> bool:
-    return bool(["false", "true"].index(text.lower()))
+def text(argument: str) -> str:
+    """A command-line argument as UTF-8, whatever the locale made of it."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def boolean(argument: str) -> bool:
+    return bool(["false", "true"].index(argument.lower()))
 
 
 SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}

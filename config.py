@@ -57,6 +57,8 @@ class Stage:
     """Share of the steps over which the rate rises from zero."""
     decay: float = 0.6
     """Share of the steps, at the end, over which the rate falls to zero."""
+    momentum: float = 0.9
+    """Muon's momentum and AdamW's beta1."""
     weight_decay: float = 0.0
     """Decoupled decay of matrices."""
     clip: float = 1.0
@@ -178,7 +180,7 @@ def check_range(key: str, value: object) -> None:
         least = 259 if key == "tokenizer.vocab_size" else {"max_len": 2, "rope_factor": 1}.get(name, 0)
         require(least <= value < math.inf, f"{key} is {value}, but must be finite and at least {least}")
         require(value or name not in f"{positive} {sizes}".split(), f"{key} must be above 0")
-        require(value < 1 or not name.endswith(("dropout", "fraction")), f"{key} must be below 1")
+        require(value < 1 or not name.endswith(("dropout", "fraction", "momentum")), f"{key} must be below 1")
         require(value <= 1 or name not in ("warmup", "decay"), f"{key} is a share of the steps: at most 1")
 
 

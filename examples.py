@@ -32,10 +32,16 @@ def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, c
     """A chat's rows, or a pair's two sides. Empty, with the reason counted, if it can teach nothing."""
     try:
         first = len(record.prompt) if pair else 0
-        sides = [tokenizer.training_rows(record.prompt + answer, record.tools, max_len, first) for answer in record.answers[: 1 + pair]]
+        sides = [
+            tokenizer.training_rows(record.prompt + answer, record.tools, max_len, first)
+            for answer in record.answers[: 1 + pair]
+        ]
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from None
-    kept = [[Tokens(row.ids[:max_len], row.trained[:max_len]) for row in side if any(row.trained[:max_len])] for side in sides]
+    kept = [
+        [Tokens(row.ids[:max_len], row.trained[:max_len]) for row in side if any(row.trained[:max_len])]
+        for side in sides
+    ]
     problems = {
         "no prompt": not any(message["content"].strip() for message in record.prompt),
         "no answer": not all(sides),
@@ -46,7 +52,10 @@ def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, c
     if reason := next((reason for reason, found in problems.items() if found), None):
         counts[f"skipped ({reason})"] += 1
         return []
-    require(not pair or len(kept[0]) == len(kept[1]) == 1, f"{record.where}: this model's template allows a pair only one answer on each side")
+    require(
+        not pair or len(kept[0]) == len(kept[1]) == 1,
+        f"{record.where}: this model's template allows a pair only one answer on each side",
+    )
     counts[f"cut at max_len {max_len}"] += sides != kept
     counts["with tools written out as text"] += bool(record.tools) and "tools" not in tokenizer.template
     return [row for side in kept for row in side]
@@ -67,7 +76,9 @@ def load(stage: Stage, want: Kind, tokenizer: ChatTokenizer, trained_before: set
                 (val if held_out else train).append(example)
                 if not held_out:
                     prompts.add(record.key)
-    summary = ", ".join([f"{len(train)} to train on", f"{len(val)} held out", *(f"{n} {what}" for what, n in counts.items() if n)])
+    summary = ", ".join(
+        [f"{len(train)} to train on", f"{len(val)} held out", *(f"{n} {what}" for what, n in counts.items() if n)]
+    )
     require(train, f"{stage.data} leaves nothing to learn from: {summary}" + ": lower val_fraction" * bool(val))
     note(f"{stage.data}: {summary}")
     return Split(Examples(train), Examples(val), sample, prompts)

@@ -38,6 +38,15 @@ def has_rows(source: str) -> bool:
     return source.startswith("hf:") or format_of(source) in ROW_FORMATS
 
 
+def walk(path: str, formats: tuple[str, ...]) -> list[str]:
+    """The files of these formats at or under a path. Hidden ones, and links to folders, are passed over."""
+    found = [] if os.path.isdir(path) else [path]
+    for folder, inner, names in os.walk(path):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        found += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    return sorted(file for file in found if format_of(file) in formats and os.path.isfile(file))
+
+
 def expand(sources: str | list[str] | None, formats: tuple[str, ...] = TEXT_FORMATS + ROW_FORMATS) -> list[str]:
     """The files that files, folders and globs stand for, in a fixed order. Hub data sets pass through."""
     found = []
@@ -52,8 +61,7 @@ def expand(sources: str | list[str] | None, formats: tuple[str, ...] = TEXT_FORM
             continue
         paths = [source] if os.path.isdir(source) else glob.glob(source, recursive=True)
         require(paths, f"there is no file or folder {source} (a Hub data set is written hf:OWNER/NAME:SPLIT)")
-        paths += [inner for path in paths for inner in glob.glob(glob.escape(path) + "/**", recursive=True)]
-        paths = sorted(path for path in paths if format_of(path) in formats and os.path.isfile(path))
+        paths = [inner for path in sorted(paths) for inner in walk(path, formats)]
         require(paths, f"{source} holds no {', '.join(formats)} file")
         found += paths
     return list(dict.fromkeys(found))
@@ -98,7 +106,9 @@ def open_text(path: str, encoding: str = "utf-8") -> Iterator[TextIO]:
         with opener(path, "rt", encoding="utf-8-sig" if re.fullmatch("(?i)utf.?8", encoding) else encoding) as file:
             yield file
     except UnicodeError:
-        raise UserError(f"{path} is not {encoding.upper()}: save it as UTF-8, or set `encoding` to what it is") from None
+        raise UserError(
+            f"{path} is not {encoding.upper()}: save it as UTF-8, or set `encoding` to what it is"
+        ) from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {error}") from None
     except LookupError as error:
@@ -128,6 +138,11 @@ def lines(file: TextIO, source: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
         require(len(line) <= MAX_ROW, f"{source}:{number}: a row is limited to {MAX_ROW:,} characters")
         yield line
+
+
+def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
+    with open_text(path, encoding) as file:
+        return [line.rstrip("\n") for line in lines(file, path) if line.strip()]
 
 
 DECODER, GAP = json.JSONDecoder(parse_float=Number, strict=False), re.compile(r"[\s,\ufeff]*")

@@ -20,22 +20,30 @@ def parse() -> argparse.Namespace:
     parser, default = cli.Parser(__doc__), Sampling()
     loading.add_flags(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", help="the text to answer; by default a sample kept with the model")
+    source.add_argument("--prompt", type=cli.text, help="the text to answer; by default a sample kept with the model")
     source.add_argument("--prompts", help="a file with a prompt on each line")
     source.add_argument("--chat", action="store_true", help="talk, a line at a time; Ctrl-D ends")
-    parser.add_argument("--system", help="a system turn to put first")
+    parser.add_argument("--system", type=cli.text, help="a system turn to put first")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     parser.add_argument("--json", action="store_true", help="print an object for each reply")
     parser.add_argument("--temperature", type=float, default=default.temperature, help="0 is greedy")
     parser.add_argument("--top_k", type=int, default=default.top_k, help="keep the k likeliest tokens; 0 is off")
-    parser.add_argument("--top_p", type=float, default=default.top_p, help="keep the fewest that reach this probability")
-    parser.add_argument("--repetition_penalty", type=float, default=default.repetition_penalty, help="above 1 discourages repeats")
+    parser.add_argument(
+        "--top_p", type=float, default=default.top_p, help="keep the fewest that reach this probability"
+    )
+    parser.add_argument(
+        "--repetition_penalty", type=float, default=default.repetition_penalty, help="above 1 discourages repeats"
+    )
     parser.add_argument("--max_new_tokens", type=int, default=default.max_new_tokens, help="the longest reply")
-    parser.add_argument("--stop", action="append", default=[], help="end before this text; may be repeated")
+    parser.add_argument(
+        "--stop", type=cli.text, action="append", default=[], help="end before this text; may be repeated"
+    )
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--batch_size", type=int, default=16, help="prompts decoded together")
     parser.add_argument("--compile", **cli.SWITCH, default=False, help="use torch.compile; it needs a C++ compiler")
-    parser.add_argument("--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text")
+    parser.add_argument(
+        "--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text"
+    )
     return parser.parse_args()
 
 
@@ -49,7 +57,12 @@ def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args:
             print(text if live else "", end="", flush=True)
     speed = sum(len(reply.ids) for reply in replies) / (time.perf_counter() - started)
     for reply in replies:
-        result = {"text": reply.text, "ids": reply.ids, "finish_reason": reply.finish_reason, "tokens_per_second": speed}
+        result = {
+            "text": reply.text,
+            "ids": reply.ids,
+            "finish_reason": reply.finish_reason,
+            "tokens_per_second": speed,
+        }
         print(json.dumps(result, ensure_ascii=False) if args.json else "" if live else reply.text + "\n", flush=True)
         if reply.finish_reason == "length":
             full = len(reply.tokens) == decoder.context
@@ -75,14 +88,13 @@ def main() -> None:
     cli.require(not (args.chat and args.raw), "--chat needs the chat template, which --raw skips")
     name = args.model or runs.newest()
     if args.prompts:
-        with files.open_text(args.prompts) as file:
-            texts = [line.rstrip("\n") for line in files.lines(file, args.prompts) if line.strip()]
+        texts = files.read_lines(args.prompts)
         cli.require(texts, f"{args.prompts} holds no prompt")
     elif args.prompt is None and not args.chat:
         texts = [checkpoint.read_json(Path(name, runs.RECORD)).get("sample", "Tell me a short story.")]
         cli.note(f"> {texts[0]}")
     else:
-        texts = [(args.prompt or "").encode(errors="surrogateescape").decode(errors="replace")]
+        texts = [args.prompt]
     model, tokenizer = loading.load(name, args, alone=len(texts) == 1)
     decoder = Decoder(model, tokenizer, args.compile, args.speculate)
     system = [{"role": "system", "content": args.system}] if args.system else []
@@ -92,7 +104,9 @@ def main() -> None:
         cli.require(not system, "--system needs a chat template")
         answer(decoder, [tokenizer.encode(text) for text in texts], sampling, args)
     else:
-        answer(decoder, [tokenizer.prompt([*system, {"role": "user", "content": text}]) for text in texts], sampling, args)
+        answer(
+            decoder, [tokenizer.prompt([*system, {"role": "user", "content": text}]) for text in texts], sampling, args
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What suits this machine: the device, the precision, the micro-batch and the matrix kernels."""
 
+import ctypes
 import platform
 from functools import partial
 from typing import Any
@@ -24,6 +25,10 @@ def pick_device(name: str = "auto", index: int = 0) -> torch.device:
         raise UserError(f"device {name} is not available here: use auto, cpu, cuda or mps") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Have malloc reuse what tensors free. Getting fresh pages from the kernel can be a third of a step.
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
     return device
 
 

@@ -17,7 +17,9 @@ def add_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
         parser.add_argument("--model", help=about)
     parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
-    parser.add_argument("--dtype", choices=dtypes, default="float32" if several else "auto", help="of the weights; float32 is exact")
+    parser.add_argument(
+        "--dtype", choices=dtypes, default="float32" if several else "auto", help="of the weights; float32 is exact"
+    )
     parser.add_argument("--rope_scaling", choices=["linear", "ntk", "yarn"], help="stretch the context this way")
     parser.add_argument("--rope_factor", type=float, help="to this many times its length")
 

@@ -42,12 +42,16 @@ class TunedRows(nn.Module):
         return weight.index_copy(0, self.ids, self.rows.type_as(weight))
 
 
-def wrap(model: Transformer, r: int, alpha: float, dropout: float, targets: str | list[str], new_tokens: list[int]) -> None:
+def wrap(
+    model: Transformer, r: int, alpha: float, dropout: float, targets: str | list[str], new_tokens: list[int]
+) -> None:
     """Freeze the model and add adapters. `new_tokens`, which pretraining never saw, get trainable rows."""
     model.requires_grad_(False)
     layers = {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
     known = sorted({name.rpartition(".")[2] for name in layers})
-    chosen = known if targets == "all-linear" else targets.replace(",", " ").split() if isinstance(targets, str) else targets
+    chosen = (
+        known if targets == "all-linear" else targets.replace(",", " ").split() if isinstance(targets, str) else targets
+    )
     require(chosen and set(chosen) <= set(known), f"lora.targets is {targets}, but the layers are {', '.join(known)}")
     for name, layer in layers.items():
         if name.rpartition(".")[2] in chosen:
@@ -64,7 +68,9 @@ def adapter(model: Transformer) -> dict[str, Tensor]:
     return {name.replace(".parametrizations.weight.0.rows", ROWS): weight.detach() for name, weight in trained}
 
 
-def merge(weights: dict[str, Tensor], adapter: dict[str, Tensor], scale: float, new_tokens: dict[str, list[int]]) -> None:
+def merge(
+    weights: dict[str, Tensor], adapter: dict[str, Tensor], scale: float, new_tokens: dict[str, list[int]]
+) -> None:
     """Fold an adapter into plain weights, in fp32. It is used up as it goes, so it cannot be applied twice."""
     for name, weight in weights.items():
         layer = name.removesuffix(".weight")
@@ -72,6 +78,8 @@ def merge(weights: dict[str, Tensor], adapter: dict[str, Tensor], scale: float, 
             a, b = adapter.pop(f"{layer}.lora_A.weight"), adapter.pop(f"{layer}.lora_B.weight")
             weights[name] = (weight.float() + scale * b.float() @ a.float()).type_as(weight)
         if layer + ROWS in adapter:
-            weights[name] = weight.index_copy(0, torch.tensor(new_tokens[layer]), adapter.pop(layer + ROWS).type_as(weight))
+            weights[name] = weight.index_copy(
+                0, torch.tensor(new_tokens[layer]), adapter.pop(layer + ROWS).type_as(weight)
+            )
         if name in adapter:  # a layer that was trained whole
             weights[name] = adapter.pop(name).type_as(weight)

@@ -288,6 +288,8 @@ class Transformer(nn.Module):
                 nn.init.zeros_(weight)
             elif weight.dim() > 1:
                 nn.init.normal_(weight, std=(1 if "proj" in name else 0.5) / math.sqrt(weight.size(-1)))
+        if not self.config.tie_word_embeddings:  # large, so that the blocks do not drown out which token it is
+            nn.init.normal_(self.embed_tokens.weight)
         return self
 
     def forward(

@@ -4,7 +4,10 @@ import math
 from collections import defaultdict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from config import Stage
+from model import Transformer
 
 
 def schedule(step: int, steps: int, warmup: float, decay: float) -> float:
@@ -26,37 +29,44 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Optimizer:
     """All gradients are views of one flat tensor, so that ranks sum them, and clipping scales them, in one call."""
 
-    def __init__(self, model: nn.Module, muon: bool, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, model: Transformer, stage: Stage, dtype: torch.dtype) -> None:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.weight_decay, self.dtype = weight_decay, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        groups: dict[tuple[int, ...] | str, list[Tensor]] = defaultdict(list)  # Muon's, by shape; AdamW's two
+        self.stage, self.dtype = stage, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        groups: dict[tuple[int, ...] | str, list[Tensor]] = defaultdict(list)  # Muon's by shape, AdamW's by name
         for name, weight in self.weights.items():
-            is_muon = muon and "_proj" in name and weight.dim() > 1
-            groups[tuple(weight.shape) if is_muon else "matrices" if weight.dim() > 1 else "vectors"].append(weight)
+            kind = "vectors" if weight.dim() == 1 else "embedding" if "embed_tokens" in name else "matrices"
+            muon = stage.optimizer == "muon" and kind == "matrices" and "_proj" in name
+            groups[tuple(weight.shape) if muon else kind].append(weight)
+        # A new model's embedding is some 20 times the size of its other weights, and needs steps to match.
+        self.embedding_gain = 20 if model.embed_tokens.weight[:256].float().std() > 0.5 else 1
         sizes = [sum(weight.numel() for weight in group) for group in groups.values()]
-        self.grad = torch.zeros(sum(sizes), device=next(model.parameters()).device)
+        self.grad = torch.zeros(sum(sizes), device=model.frequencies.device)
         self.groups, self.state = [], dict[str, Tensor]()
-        for (kind, group), grad in zip(groups.items(), self.grad.split(sizes), strict=True):
+        for (key, group), grad in zip(groups.items(), self.grad.split(sizes), strict=True):
             for weight, view in zip(group, split_like(grad, group), strict=True):
                 weight.grad = view
-            moments = self.state[f"moments.{kind}"] = grad.new_zeros(2 if isinstance(kind, str) else 1, len(grad))
-            self.groups.append((kind, group, grad, moments, [split_like(flat, group) for flat in (grad, *moments)]))
+            moments = self.state[f"moments.{key}"] = grad.new_zeros(2 if isinstance(key, str) else 1, len(grad))
+            self.groups.append((key, group, grad, moments, [split_like(flat, group) for flat in (grad, *moments)]))
         self.count = self.state["count"] = self.grad.new_zeros(())
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         self.count += 1
-        for kind, group, grad, moments, views in self.groups:
-            decay = 0.0 if kind == "vectors" else self.weight_decay
-            if isinstance(kind, str):  # torch.optim.AdamW's kernel, without the second that importing it takes
-                options = {"lr": lr, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": decay}
-                torch._fused_adamw_(group, *views, [], [self.count] * len(group), amsgrad=False, maximize=False, **options)
-                continue
-            nesterov = grad.lerp(moments[0].lerp_(grad, 0.05), 0.95)
-            updates = orthogonalise(nesterov.view(-1, *kind[-2:]).to(self.dtype)).float().reshape(-1, *kind)
-            torch._foreach_mul_(group, 1 - lr * decay)
-            # Scaled to the size of AdamW's updates, so that one learning rate serves both.
-            torch._foreach_add_(group, list(updates), alpha=-lr * 0.2 * math.sqrt(max(kind[-2:])))
+        momentum = self.stage.momentum
+        for key, group, grad, moments, views in self.groups:
+            if key != "vectors" and self.stage.weight_decay:
+                torch._foreach_mul_(group, 1 - lr * self.stage.weight_decay)
+            if isinstance(key, str):  # torch.optim.AdamW's kernel, without the second that importing it takes
+                rate = lr * self.embedding_gain if key == "embedding" else lr
+                options = {"lr": rate, "beta1": momentum, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+                torch._fused_adamw_(
+                    group, *views, [], [self.count] * len(group), amsgrad=False, maximize=False, **options
+                )
+            else:
+                nesterov = grad.lerp(moments[0].lerp_(grad, 1 - momentum), momentum)
+                updates = orthogonalise(nesterov.view(-1, *key[-2:]).to(self.dtype)).float().reshape(-1, *key)
+                # Scaled to the size of AdamW's updates, so that one learning rate serves both.
+                torch._foreach_add_(group, list(updates), alpha=-lr * 0.2 * math.sqrt(max(key[-2:])))
 
 
 def split_like(flat: Tensor, weights: list[Tensor]) -> list[Tensor]:

@@ -131,7 +131,9 @@ def add_lora(model: Transformer, task: Task, stage: Stage) -> None:
 def save(trainer: Trainer, folder: runs.StageFolder) -> None:
     model, task, stage = trainer.model, trainer.task, trainer.stage
     if isinstance(stage, Tuning) and stage.lora.r:  # merged into the start's exact weights, as anyone loading it would
-        checkpoint.save_adapter(folder.path / "adapter", model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha)
+        checkpoint.save_adapter(
+            folder.path / "adapter", model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha
+        )
         del trainer.model, trainer.optimizer, model
         model = checkpoint.load_model(folder.path / "adapter", task.model)
     checkpoint.save_model(folder.path, model.cpu(), task.tokenizer, chat=isinstance(stage, Tuning))
@@ -155,7 +157,9 @@ def preview(config: Config, stages: dict[str, Prepare]) -> None:
             total = sum(weight.numel() for weight in model.parameters())
             add_lora(model, task, stage)
             trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-            print(f"{name}: {count_steps(stage, len(task.train))} steps of {stage.batch_size}, {total:,} parameters, {trained:,} trained")
+            print(
+                f"{name}: {count_steps(stage, len(task.train))} steps of {stage.batch_size}, {total:,} parameters, {trained:,} trained"
+            )
             print(task.train.describe(task.tokenizer))
 
 
@@ -190,7 +194,11 @@ def enough_memory(stage: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|not enough memory", str(error)):
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|allocate memory|not enough memory", str(error)
+        ):
             raise
         lower = f"lower {stage}.micro_tokens or {stage}.max_len, or set {stage}.activation_checkpointing"
-        raise UserError(f"out of memory: {lower}; if the weights alone do not fit, use LoRA or a smaller model") from None
+        raise UserError(
+            f"out of memory: {lower}; if the weights alone do not fit, use LoRA or a smaller model"
+        ) from None

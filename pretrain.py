@@ -32,9 +32,12 @@ def pretraining(config: Config, start: Start | None) -> Task:
     model, tokenizer, _ = start or new_start(config, cache)
     train, val = corpus.tokenize(stage, tokenizer, cache)
     cli.require(len(train) > 1, f"{stage.data} has no text to train on ({len(val)} tokens are held out)")
-    cli.note(f"{stage.data}: {len(train):,} tokens to train on, {len(val):,} held out, {tokenizer.size:,} in the vocabulary")
+    cli.note(
+        f"{stage.data}: {len(train):,} tokens to train on, {len(val):,} held out, {tokenizer.size:,} in the vocabulary"
+    )
     length = min(stage.max_len or 0, len(train) - 1)
-    sample = tokenizer.decode([token for token in train[:4].tolist() if token not in tokenizer.special]).strip("\ufffd")
+    opening = tokenizer.decode([token for token in train[:8].tolist() if token not in tokenizer.special])
+    sample = opening.strip("\ufffd").rsplit(" ", 1)[0]
     return Task(model, tokenizer, Windows(train, length, ring=True), Windows(val, length), lm_loss, sample)
 
 

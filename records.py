@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -48,8 +49,20 @@ class Record:
     def held_out(self, fraction: float) -> bool:
         return int(self.key, 16) < fraction * 16**16
 
+    def accepts(self, reply: str) -> bool:
+        right = self.answers if self.kind == "chat" else self.answers[self.gold : self.gold + 1]
+        return any(plain(reply) == plain(answer[-1]["content"]) for answer in right if answer)
 
-def read(source: str, want: Kind | None = None, rename: dict[str, str] | None = None, encoding: str = "utf-8") -> Iterator[Record]:
+
+def plain(answer: str) -> str:
+    """Letter case, spacing and a closing full stop do not count; nor does the working before GSM8K's ####."""
+    answer = unicodedata.normalize("NFKC", answer.rpartition("####")[2]).casefold()
+    return re.sub(r"\s+", " ", answer).strip().rstrip(".!。")
+
+
+def read(
+    source: str, want: Kind | None = None, rename: dict[str, str] | None = None, encoding: str = "utf-8"
+) -> Iterator[Record]:
     """`want` chooses among the readings of a row that has several, such as both `text` and `instruction`."""
     names = {theirs.strip().lower(): ours.strip().lower() for theirs, ours in (rename or {}).items()}
 
@@ -87,7 +100,11 @@ def renamed(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 def known_columns(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     row = renamed(row, names)
     spellings = {ours: [name for name in [ours, *others] if name in row] for ours, others in COLUMNS.items()}
-    return {ours: next((row[n] for n in found if row[n] not in (None, "")), "") for ours, found in spellings.items() if found}
+    return {
+        ours: next((row[n] for n in found if row[n] not in (None, "")), "")
+        for ours, found in spellings.items()
+        if found
+    }
 
 
 def structured(value: Any) -> Any:
@@ -142,12 +159,15 @@ def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> 
     row = known_columns(raw, names)
     if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's pairs
         row |= known_columns(row.pop("input"), names)
-    plain = "answer" in row or "messages" in row
+    answered = "answer" in row or "messages" in row
     paired = "chosen" in row and "rejected" in row and not (want == "chat" and "answer" in row)
-    if "text" in row and (want == "text" or not (plain or paired)):
+    if "text" in row and (want == "text" or not (answered or paired)):
         return Record("text", text_of(row["text"]))
     asked = row.keys() & {"messages", "prompt", "input"}
-    require(paired or (asked and (plain or "choices" in row)), f"no known shape has the columns {list(raw)}: map yours with `rename`")
+    require(
+        paired or (asked and (answered or "choices" in row)),
+        f"no known shape has the columns {list(raw)}: map yours with `rename`",
+    )
 
     chat = [message(turn, names) for turn in structured(row.get("messages")) or []]
     if not chat:
@@ -172,13 +192,20 @@ def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> 
             chat, sides = turns(opening, "user", names), [side[len(opening) :] for side in sides]
         chosen, rejected = map(whole, sides)
         shared = len(os.path.commonprefix([[repr(m) for m in side[:-1]] for side in (chosen, rejected)]))
-        require(chosen[shared]["role"] == rejected[shared]["role"] == "assistant", "chosen and rejected must answer the same prompt")
+        require(
+            chosen[shared]["role"] == rejected[shared]["role"] == "assistant",
+            "chosen and rejected must answer the same prompt",
+        )
         return Record("pair", "", chosen[:shared], [chosen[shared:], rejected[shared:]], tools)
     if "choices" in row:
         choices, gold = structured(row["choices"]), text_of(row.get("gold", row.get("answer"))).strip()
         index = int(gold) if gold.isdigit() else "ABCDEFGHIJ".find(gold.upper() or "?")
-        require(isinstance(choices, list) and 0 <= index < len(choices), "`gold` must be an index into the list `choices`")
-        return Record("choice", "", whole(None), [turns(choice, "assistant", names) for choice in choices], tools, index)
+        require(
+            isinstance(choices, list) and 0 <= index < len(choices), "`gold` must be an index into the list `choices`"
+        )
+        return Record(
+            "choice", "", whole(None), [turns(choice, "assistant", names) for choice in choices], tools, index
+        )
     answer = None if row.get("messages") and chat[-1]["role"] == "assistant" else row.get("answer")
     several = isinstance(answer, list) and answer and "answers" in renamed(raw, names)
     full = whole(answer[0] if several else answer)  # type: ignore[index]

@@ -35,7 +35,10 @@ class Report:
             import wandb
 
             online = os.environ.get("WANDB_MODE", "online") == "online" and wandb.login(prompt=False)
-            name, mode = f"{folder.parent.name}/{folder.name}", os.environ.get("WANDB_MODE", "online").replace("online", "offline")
+            name, mode = (
+                f"{folder.parent.name}/{folder.name}",
+                os.environ.get("WANDB_MODE", "online").replace("online", "offline"),
+            )
             options: dict[str, Any] = {"id": self.id, "resume": "allow", "mode": "online" if online else mode}
             self.wandb = wandb.init(project="llamalet", name=name, dir=folder, config=asdict(config), **options)
             self.wandb.define_metric("*", step_metric="step")
@@ -49,7 +52,10 @@ class Report:
             if self.wandb:
                 self.wandb.log(line)
             if shown := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_") and isinstance(v, float)]:
-                shown += ["load " + "/".join(f"{share:.0%}" for share in layer) for layer in metrics.get("val_expert_load", [])]
+                shown += [
+                    "load " + "/".join(f"{share:.0%}" for share in layer)
+                    for layer in metrics.get("val_expert_load", [])
+                ]
                 self.say(f"step {step}: {', '.join(shown)}")
 
     def say(self, text: str) -> None:
@@ -58,7 +64,11 @@ class Report:
 
     def position(self) -> dict[str, Any]:
         os.fsync(self.file.fileno())
-        return {"bytes": (self.folder / METRICS).stat().st_size, "elapsed": time.monotonic() - self.started, "id": self.id}
+        return {
+            "bytes": (self.folder / METRICS).stat().st_size,
+            "elapsed": time.monotonic() - self.started,
+            "id": self.id,
+        }
 
     def __enter__(self) -> "Report":
         return self

@@ -15,7 +15,13 @@ FORMAT = 1
 FOLDERS = {"pretrain": "base", "sft": "sft", "dpo": "dpo"}
 SCRIPTS = {"pretrain": "pretrain.py", "sft": "train_sft.py", "dpo": "train_dpo.py"}
 RECORD, RESUME, METRICS, PROMPTS = "run.json", "resume.state", "metrics.jsonl", "trained_prompts.txt"
-OWN_FILES = [METRICS, PROMPTS, "loss.png", *checkpoint.MODEL_FILES, *(f"adapter/{name}" for name in checkpoint.ADAPTER_FILES)]
+OWN_FILES = [
+    METRICS,
+    PROMPTS,
+    "loss.png",
+    *checkpoint.MODEL_FILES,
+    *(f"adapter/{name}" for name in checkpoint.ADAPTER_FILES),
+]
 # These change how a stage is run or watched, not what it learns, so they may change before it resumes.
 FREE = ("micro_tokens", "activation_checkpointing", "save_every", "val_every", "sample_tokens")
 
@@ -43,7 +49,9 @@ def remembered_flags(out: Path, in_file: Settings, forget: str | None) -> Settin
     """Earlier commands' flags, but for those of the stage to `forget` and those that the YAML has changed since."""
     stored = checkpoint.read_json(out / "flags.json")
     now = json.loads(json.dumps(in_file))
-    return {key: entry["flag"] for key, entry in stored.items() if entry["file"] == now.get(key) and owner(key) != forget}
+    return {
+        key: entry["flag"] for key, entry in stored.items() if entry["file"] == now.get(key) and owner(key) != forget
+    }
 
 
 def remember_flags(out: Path, in_file: Settings, flags: Settings) -> None:
@@ -63,7 +71,10 @@ class StageFolder:
         self.stage, self.start, self.path = stage, start, Path(config.out, FOLDERS[stage])
         self.record = checkpoint.read_json(self.path / RECORD)
         require(self.record.get("format", FORMAT) <= FORMAT, f"{self.path} was written by a newer llamalet: upgrade")
-        require(not start or Path(start).resolve() != self.path.resolve(), f"init is {start}, the folder to be written: choose another --out")
+        require(
+            not start or Path(start).resolve() != self.path.resolve(),
+            f"init is {start}, the folder to be written: choose another --out",
+        )
         settings = {"seed": config.seed} | flatten(asdict(getattr(config, stage)), stage)
         if start == config.init:  # the first stage
             settings |= {"init": start} | flatten(config.model, "model")
@@ -90,7 +101,9 @@ class StageFolder:
     def changes(self) -> list[str]:
         """How the work in this folder differs from what is now asked for."""
         if not self.record:
-            return ["it holds files that llamalet did not write"] * any((self.path / name).exists() for name in OWN_FILES)
+            return ["it holds files that llamalet did not write"] * any(
+                (self.path / name).exists() for name in OWN_FILES
+            )
         if not self.finished and not self.resumable:
             return []
         old, new = self.record["settings"], self.settings

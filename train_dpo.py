@@ -62,7 +62,9 @@ def preference_tuning(config: Config, start: Start | None) -> Task:
         reference.copy_(trainer.all_ranks(scores, torch.distributed.ReduceOp.MIN))  # the rest hold 0
 
     before = score_reference if config.dpo.loss == "dpo" else None
-    return Task(start.model, start.tokenizer, train, val, loss, sample, prompts, False, before, {"reference": reference})
+    return Task(
+        start.model, start.tokenizer, train, val, loss, sample, prompts, False, before, {"reference": reference}
+    )
 
 
 STAGES = train_sft.STAGES | {"dpo": preference_tuning}

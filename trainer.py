@@ -100,7 +100,7 @@ class Trainer:
         self.loss_scale = 16.0 if self.dtype == torch.float16 else 1.0  # losses are sums, so already large
         hardware.prepare_training(model, device, self.dtype)
         model.recompute = stage.activation_checkpointing
-        self.optimizer = Optimizer(model, stage.optimizer == "muon", stage.weight_decay, self.dtype)
+        self.optimizer = Optimizer(model, stage, self.dtype)
         if config.compile:
             dynamic = isinstance(task.train, Examples) or None
             for block in model.layers:  # compiled once, since all blocks share their code
@@ -129,13 +129,17 @@ class Trainer:
         """This rank's share of the examples, a micro-batch at a time. Returns the sums over all ranks."""
         mine, totals = indices[RANK::WORLD], dict[str, Tensor]()
         self.model.train(learn and self.task.dropout)
-        for batch in data.batches(mine or indices[:1], self.budget, self.device, self.config.compile):  # an idle rank must still report
+        for batch in data.batches(
+            mine or indices[:1], self.budget, self.device, self.config.compile
+        ):  # an idle rank must still report
             with torch.set_grad_enabled(learn), self.autocast():
                 sums = loss(self.model, batch)
             if learn and mine:
                 ((sums["loss"] + sums.get("aux_loss", 0)) * self.loss_scale).backward()
             if not learn:
-                sums["bytes"] = torch.full((), self.task.tokenizer.byte_lengths[batch.targets].sum(), dtype=torch.float32, device=self.device)
+                sums["bytes"] = torch.full(
+                    (), self.task.tokenizer.byte_lengths[batch.targets].sum(), dtype=torch.float32, device=self.device
+                )
             totals = {key: totals.get(key, 0) + value.detach() * bool(mine) for key, value in sums.items()}
         return {key: self.all_ranks(value) for key, value in totals.items()}
 
@@ -146,7 +150,9 @@ class Trainer:
         grad, count = self.all_ranks(self.optimizer.grad), sums.pop("count")
         norm = grad.div_(count * self.loss_scale).norm()
         grad.mul_(((self.stage.clip or math.inf) / (norm + 1e-6)).clamp(max=1))
-        metrics = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}  # the step's one wait for the device
+        metrics = {
+            key: (value / count).tolist() for key, value in sums.items() if key != "nats"
+        }  # the step's one wait for the device
         lr = (self.stage.lr or 0) * schedule(step, self.steps, self.stage.warmup, self.stage.decay)
         if math.isfinite(metrics["loss"] + norm.item()):
             self.optimizer.step(lr)
@@ -154,7 +160,10 @@ class Trainer:
             return metrics | {"lr": lr, "grad_norm": norm.item()}
         self.loss_scale /= 2  # fp16 overflowed: skip the step
         overflow = self.dtype == torch.float16 and math.isfinite(metrics["loss"]) and self.loss_scale > 1e-6
-        require(overflow, f"the loss or gradient of step {step} is not finite, so it was not applied: lower lr, and retrain with --overwrite true")
+        require(
+            overflow,
+            f"the loss or gradient of step {step} is not finite, so it was not applied: lower lr, and retrain with --overwrite true",
+        )
         return metrics
 
     def validate(self) -> dict:
@@ -168,10 +177,16 @@ class Trainer:
 
     def sample(self) -> str:
         tokenizer, text = self.task.tokenizer, self.task.sample
-        ids = tokenizer.encode(text) if isinstance(self.task.train, Windows) else tokenizer.prompt([{"role": "user", "content": text}])
+        ids = (
+            tokenizer.encode(text)
+            if isinstance(self.task.train, Windows)
+            else tokenizer.prompt([{"role": "user", "content": text}])
+        )
         with self.autocast(), torch.compiler.set_stance("force_eager") if self.config.compile else self.autocast():
             decoder = Decoder(self.model.eval(), tokenizer)
-            (reply,) = decoder.generate([ids[1 - decoder.context :]], Sampling(max_new_tokens=self.stage.sample_tokens, seed=0))
+            (reply,) = decoder.generate(
+                [ids[1 - decoder.context :]], Sampling(max_new_tokens=self.stage.sample_tokens, seed=0)
+            )
         return f"{text!r} -> {reply.text!r}"
 
     def state(self) -> dict[str, Tensor]:
@@ -180,7 +195,10 @@ class Trainer:
 
     def require_finite_weights(self) -> None:
         finite = all(weight.isfinite().all() for weight in self.optimizer.weights.values())
-        require(finite, "the weights are no longer finite, so they were not saved: lower lr, and retrain with --overwrite true")
+        require(
+            finite,
+            "the weights are no longer finite, so they were not saved: lower lr, and retrain with --overwrite true",
+        )
 
     def save(self, folder: Path, step: int, report: Report) -> None:
         self.require_finite_weights()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import files
 from cli import note, require
-from data import stories
+from data import stories, traces
 
 # For each file: what makes its rows, and how many. Names that end in _val or begin with quiz are held out.
 FILES: dict[str, tuple[Callable[[random.Random, bool], Iterator[stories.Row]], int]] = {
@@ -21,12 +21,22 @@ FILES: dict[str, tuple[Callable[[random.Random, bool], Iterator[stories.Row]], i
     "pairs_val": (stories.pairs, 200),
     "quiz": (stories.quiz, 500),
     "quiz_no_story": (partial(stories.quiz, with_story=False), 500),
+    "agent_texts": (traces.texts, 30000),
+    "agent_texts_val": (traces.texts, 200),
+    "agent_traces": (traces.traces, 16000),
+    "agent_traces_val": (traces.traces, 200),
+    "quiz_agent": (traces.quiz, 200),
+    "quiz_atlas": (traces.quiz_documents, 100),
 }
 
 
 def write(path: Path) -> None:
-    require(path.stem in FILES and path.suffix == ".jsonl", f"there is no {path}; built in are {', '.join(FILES)} (.jsonl)")
+    require(
+        path.stem in FILES and path.suffix == ".jsonl", f"there is no {path}; built in are {', '.join(FILES)} (.jsonl)"
+    )
     make, count = FILES[path.stem]
-    rows = make(random.Random(path.stem.removesuffix("_no_story")), path.stem.endswith("_val") or path.stem.startswith("quiz"))
+    rows = make(
+        random.Random(path.stem.removesuffix("_no_story")), path.stem.endswith("_val") or path.stem.startswith("quiz")
+    )
     files.write(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in islice(rows, count)))
     note(f"generated {path}")

@@ -47,32 +47,39 @@ ENGLISH = Language(
             "After the {rain|storm|snow}, {name} {spotted|tripped over} a {colour} {thing} {near a puddle|behind a stone}.",
         ],
         [
-            '"Somebody must miss this," {thought|said|whispered} {name}.',
-            "{name} wanted to keep it, but that did not feel right.",
-            "{name} knocked on {three|five|seven} doors to ask whose it was.",
-            "",
+            '"Somebody must miss this {colour} {thing}," {thought|said|whispered} the {animal}.',
+            "The {animal} wanted to keep the {thing}, but that did not feel right.",
+            "The {animal} carried the {colour} {thing} all around the {place}.",
+            "Nobody in the {place} knew whose {colour} {thing} it was.",
         ],
         [
-            "At last the {friend} {smiled|cheered} and said, \"That is mine! Thank you.\"",
-            "It belonged to the {old|busy|jolly} {friend}, who had looked for it all {day|week}.",
-            "Soon the {friend} came {running|hurrying} along, so glad to have it back.",
+            'At last the {friend} {smiled|cheered}. "My {colour} {thing}! Thank you, little {animal}."',
+            "It belonged to the {old|busy|jolly} {friend}, who had searched the {place} all {day|week}.",
+            "Soon the {friend} came {running|hurrying} through the {place} and hugged the {animal}.",
         ],
         [
-            "They shared some {food} and {watched the stars|sang a song|told silly jokes}.",
-            "To say thanks, there was a big {plate|bowl} of {food} for {supper|lunch}.",
-            "Then they ate {food} together {by the fire|in the sun|until dark}.",
+            "{name} and the {friend} shared some {food} and {watched the stars|sang a song|told silly jokes}.",
+            "To say thanks, the {friend} brought a big {plate|bowl} of {food}.",
+            "Then the {friend} sat down with {name} to eat {food} {by the fire|in the sun}.",
         ],
         [
-            "{name} went to bed {happy|smiling|full and warm}.",
-            "From then on, they were the best of friends.",
-            "It was the best day of the {year|spring|autumn}.",
-            "",
+            "{name} went to bed {happy|smiling}, full of {food}.",
+            "From then on, the {animal} and the {friend} met for {food} every {Sunday|spring}.",
+            "It was the best {food} in the whole {place}.",
         ],
     ],
     questions={
         "name": (["Who is the story about?", "What was the hero called?"], "{name}.", "The story is about {name}."),
-        "animal": (["What animal is in the story?", "What kind of animal was {name}?"], "A {animal}.", "The animal was a {animal}."),
-        "place": (["Where did {name} live?", "Where does the story happen?"], "In the {place}.", "The home was in the {place}."),
+        "animal": (
+            ["What animal is in the story?", "What kind of animal was {name}?"],
+            "A {animal}.",
+            "The animal was a {animal}.",
+        ),
+        "place": (
+            ["Where did {name} live?", "Where does the story happen?"],
+            "In the {place}.",
+            "The home was in the {place}.",
+        ),
         "thing": (["What did {name} find?", "What was lost?"], "A {thing}.", "The lost thing was a {thing}."),
         "colour": (["What colour was it?", "What colour was the {thing}?"], "{Colour}.", "The colour was {colour}."),
         "friend": (["Who had lost it?", "Whose {thing} was it?"], "The {friend}.", "It belonged to the {friend}."),
@@ -86,7 +93,10 @@ ENGLISH = Language(
         "Tell me a {short |bedtime |}story.",
     ],
     small_talk=[
-        (["Hello!", "Hi", "hi", "hello", "Good morning!", "Hey there."], ["Hello! Would you like a story?", "Hi! Shall I tell you a story?"]),
+        (
+            ["Hello!", "Hi", "hi", "hello", "Good morning!", "Hey there."],
+            ["Hello! Would you like a story?", "Hi! Shall I tell you a story?"],
+        ),
         (["How are you?", "How is it going?"], ["Very well, thank you. I have a story ready."]),
         (["Who are you?", "What are you?", "What is your name?"], ["I am a tiny model that tells little stories."]),
         (["What can you do?", "Can you help me?"], ["I can tell little stories and answer questions about them."]),
@@ -109,10 +119,10 @@ CHINESE = Language(
     plot=[
         ["从前，{place}里住着一只{animal}，名叫{name}。", "{name}是一只{勇敢|好奇|害羞}的{animal}，家在{place}里。"],
         ["一天{早上|傍晚}，{name}在{路边|树下}捡到了{colour}的{thing}。", "雨停了，草丛里露出{colour}的{thing}。"],
-        ["{name}想：“失主一定很着急。”", "{name}挨家挨户去问。", ""],
-        ["原来是{friend}丢的，已经找了一整天。", "{friend}跑过来，笑着说：“是我的，谢谢你！”"],
-        ["他们一起吃了{food}，{看着星星|唱着歌}。", "为了道谢，桌上摆满了{food}。"],
-        ["从此，他们成了好朋友。", "{name}开心地回家了。", ""],
+        ["小{animal}想：“这{colour}的{thing}是谁的呢？”", "{name}抱着{colour}的{thing}，问遍了{place}。"],
+        ["原来是{friend}丢的，已经在{place}里找了一整天。", "{friend}跑过来说：“我的{thing}！谢谢你，小{animal}。”"],
+        ["{name}和{friend}一起吃了{food}，{看着星星|唱着歌}。", "为了道谢，{friend}端来了{food}。"],
+        ["从此，{animal}和{friend}常常一起吃{food}。", "那是{place}里最好吃的{food}。"],
     ],
     questions={
         "name": (["故事的主角是谁？"], "{name}。", "故事的主角是{name}。"),
@@ -160,7 +170,10 @@ def ask(rng: random.Random, language: Language, facts: dict[str, str], n: int = 
 def documents(rng: random.Random, held_out: bool) -> Iterator[Row]:
     while True:
         language, facts, story = draw(rng, held_out)
-        quiz = [f"{question}\n{rng.choice(answers)}" for question, *answers in ask(rng, language, facts, rng.choice([0, 3, 4]))]
+        quiz = [
+            f"{question}\n{rng.choice(answers)}"
+            for question, *answers in ask(rng, language, facts, rng.choice([0, 5, 7]))
+        ]
         if rng.random() < 0.3:
             story = fill(rng, rng.choice(language.requests), facts) + "\n" + story
         if rng.random() < 0.1:
@@ -171,14 +184,23 @@ def documents(rng: random.Random, held_out: bool) -> Iterator[Row]:
 def chats(rng: random.Random, held_out: bool) -> Iterator[Row]:
     while True:
         language, facts, story = draw(rng, held_out)
-        quiz = [[question, full if rng.random() < 0.3 else short] for question, short, full in ask(rng, language, facts, rng.randint(1, 3))]
+        quiz = [
+            [question, full if rng.random() < 0.3 else short]
+            for question, short, full in ask(rng, language, facts, rng.randint(1, 3))
+        ]
         greeting, farewell = ([rng.choice(side) for side in rng.choice(language.small_talk)] for _ in range(2))
         if held_out or rng.random() < 0.6:
             turns = [[f"{story}\n{quiz[0][0]}", quiz[0][1]], *quiz[1:]]
         else:
             turns = [greeting] * (rng.random() < 0.3) + [[fill(rng, rng.choice(language.requests), facts), story]]
             turns += quiz[1:] + [farewell] * (rng.random() < 0.3)
-        yield {"messages": [{"role": role, "content": text} for turn in turns for role, text in zip(("user", "assistant"), turn, strict=True)]}
+        yield {
+            "messages": [
+                {"role": role, "content": text}
+                for turn in turns
+                for role, text in zip(("user", "assistant"), turn, strict=True)
+            ]
+        }
 
 
 def pairs(rng: random.Random, held_out: bool) -> Iterator[Row]:

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+PY = .venv/bin/python
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(PY) train_sft.py --config configs/tiny.yaml
+	$(PY) train_dpo.py --config configs/tiny.yaml
+	$(PY) generate.py --top_p 0.9
+
+test: .venv/.test
+	$(PY) -m pytest $(ARGS)
+
+lint: .venv/.test
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+bench: .venv/.bench
+	$(PY) -m bench $(ARGS)
+
+# The scripts run from the checkout, so only the dependencies are kept.
+.venv/.%: pyproject.toml constraints.txt
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install --quiet --constraint constraints.txt ".$(if $(filter base,$*),,[$*])"
+	$(PY) -m pip uninstall --quiet --yes llamalet
+	touch $@
+
+.PRECIOUS: .venv/.%

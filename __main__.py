@@ -1,0 +1,21 @@
+"""The installed command: `llamalet train_sft ...` runs train_sft.py from the folder that holds this file."""
+
+import runpy
+import sys
+from pathlib import Path
+
+SCRIPTS = ["pretrain", "train_sft", "train_dpo", "generate", "eval", "export", "search", "agent"]
+
+
+def main() -> None:
+    script = sys.argv.pop(1).removesuffix(".py") if len(sys.argv) > 1 else ""
+    if script not in SCRIPTS:
+        print(f"usage: llamalet {{{','.join(SCRIPTS)}}} [--help] ...")
+        sys.exit(script not in ("-h", "--help"))
+    here = Path(__file__).parent
+    sys.path.insert(0, str(here))
+    runpy.run_path(str(here / f"{script}.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

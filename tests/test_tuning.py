@@ -1,0 +1,188 @@
+"""LoRA, DPO and the optimizers against PEFT, TRL and torch; and that tuning teaches what it should."""
+
+import math
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from conftest import CPU, chat, close, jsonl, load, logits, metrics, printed, random_model, refusal, script
+
+import checkpoint
+import hardware
+import lora
+from batches import pack
+from config import Preference, Stage
+from model import ModelConfig
+from optim import Optimizer, schedule
+from train_dpo import preference_loss
+
+IDS = [[597, 598, 599, *range(40)]]
+
+
+@pytest.mark.parametrize("new_tokens", [[], [598, 599]])
+@pytest.mark.parametrize("settings", [{}, {"tie_word_embeddings": True}, {"num_experts": 4}])
+def test_unmerged_merged_and_peft_agree(settings, new_tokens, tokenizer, tmp_path):
+    model = random_model(**settings)
+    checkpoint.save_model(tmp_path / "base", model, tokenizer, chat=False)
+    before = logits(model, IDS)
+    lora.wrap(model, 8, 12.0, 0.5, "all-linear", new_tokens)
+    close(logits(model.eval(), IDS), before)
+    for weight in lora.adapter(model).values():
+        weight.normal_(std=0.1)
+    unmerged = logits(model, IDS)
+    assert (unmerged - before).abs().max() > 0.5
+    checkpoint.save_adapter(tmp_path / "adapter", model, tokenizer, str(tmp_path / "base"), 8, 12.0)
+    close(logits(load(tmp_path / "adapter"), IDS), unmerged)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    close(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(torch.tensor(IDS)).logits, unmerged)
+
+
+def test_an_adapter_is_used_up_by_merging():
+    weights, adapter = (
+        {"q.weight": torch.zeros(2, 2)},
+        {"q.lora_A.weight": torch.ones(1, 2), "q.lora_B.weight": torch.ones(2, 1)},
+    )
+    for _ in range(2):
+        lora.merge(weights, adapter, 3.0, {})
+    assert weights["q.weight"].tolist() == [[3, 3], [3, 3]]
+
+
+def test_only_the_targets_move_with_activation_checkpointing(project):
+    script(
+        "train_sft",
+        "--config",
+        "run.yaml",
+        "--overwrite",
+        "--sft.activation_checkpointing",
+        "--sft.lora.targets",
+        "[q_proj, down_proj]",
+    )
+    base, tuned = load("out/run/base").state_dict(), load("out/run/sft").state_dict()
+    moved = [name.split(".")[-2] for name in base if not torch.equal(base[name], tuned[name])]
+    assert moved == ["embed_tokens", *["q_proj", "down_proj"] * 2, "lm_head"]
+    assert torch.equal(base["lm_head.weight"][:598], tuned["lm_head.weight"][:598])
+    assert "the layers are" in refusal(
+        "train_sft", "--config", "run.yaml", "--overwrite", "--sft.lora.targets", "[query]"
+    )
+
+
+@pytest.mark.parametrize("flags", [[], ["--sft.lora.r", 0]])
+def test_a_base_that_never_saw_chat_tokens_learns_to_answer_and_stop(flags, project, capsys):
+    jsonl(
+        "eight.jsonl",
+        [{"messages": chat(f"Say {word}", word)} for word in "fox duck bear red blue soup hat park".split()],
+    )
+    settings = [
+        "--sft.data",
+        "eight.jsonl",
+        "--sft.val_fraction",
+        0,
+        "--sft.steps",
+        120,
+        "--sft.lr",
+        0.01,
+        "--sft.batch_size",
+        8,
+    ]
+    script("train_sft", "--config", "run.yaml", "--overwrite", *settings, *flags)
+    script("eval", "--data", "eight.jsonl", "--generate", "--json")
+    (scores,) = printed(capsys)
+    assert scores["stopped"] == scores["exact_match"] == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--dpo.lora.r", 0], ["--dtype", "bfloat16", "--dpo.steps", 2]])
+def test_dpo_starts_at_ln_2_after_lora_sft_and_then_falls(flags, project):
+    script("train_dpo", "--config", "run.yaml", "--overwrite", *flags)
+    first, *_, last = metrics("out/run/dpo")
+    assert [first["loss"], first["val_loss"], first["margin"]] == pytest.approx([math.log(2), math.log(2), 0], abs=1e-6)
+    assert last["loss"] < math.log(2)
+    assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"], abs=1e-5)
+
+
+def test_simpo_trains_without_a_reference(project):
+    script("train_dpo", "--config", "run.yaml", "--overwrite", "--dpo.loss", "simpo", "--dpo.beta", 2)
+    first, *_, last = metrics("out/run/dpo")
+    assert first["margin"] != 0 and last["val_loss"] < first["val_loss"]
+    loss = preference_loss(
+        torch.tensor([[-4.0, -9.0]]), None, torch.tensor([[2, 3]]), Preference(loss="simpo", beta=2)
+    )["loss"]
+    assert loss.item() == pytest.approx(math.log(1 + math.exp(-(2 * (-2 + 3) - 0.5))))
+
+
+def test_dpo_loss_equals_trls(tokenizer, tmp_path):
+    import datasets
+    import trl
+
+    for seed in (0, 1):
+        checkpoint.save_model(tmp_path / str(seed), random_model(seed), tokenizer, chat=True)
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / seed) for seed in "01")
+    pairs = [(chat("Who?"), "The fox.", "No"), (chat("Where did it go?"), "Home", "To the park, I think.")]
+    table = [{"prompt": p, "chosen": chat("", c)[1:], "rejected": chat("", r)[1:]} for p, c, r in pairs]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "0")
+    theirs.chat_template = tokenizer.template.replace("<|im_end|>\\n", "<|im_end|>")  # TRL would train on that newline
+    options = trl.DPOConfig(
+        str(tmp_path), use_cpu=True, bf16=False, beta=0.3, report_to="none", activation_checkpointing=False
+    )
+    trainer = trl.DPOTrainer(
+        policy, reference, options, train_dataset=datasets.Dataset.from_list(table), processing_class=theirs
+    )
+    expected = trainer.compute_loss(policy, next(iter(trainer.get_train_dataloader())))
+    ours = type(tokenizer)(tokenizer.json, tokenizer.settings | {"chat_template": theirs.chat_template}, [])
+    batch = pack(
+        [ours.training_rows(p + chat("", a)[1:], [], 99)[0] for p, *answers in pairs for a in answers], [], CPU, 128
+    )
+    sums = preference_loss(
+        *(batch.score(random_model(seed))[0].view(-1, 2) for seed in (0, 1)),
+        batch.counts.view(-1, 2),
+        Preference(beta=0.3),
+    )
+    close(sums["loss"] / sums["count"], expected.float())
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_optimizers_equal_torchs(name):
+    ours, theirs = random_model(), random_model()
+    start, mine = (
+        theirs.layers[0].mlp.up_proj.weight.clone(),
+        Optimizer(ours, Stage(optimizer=name, weight_decay=0.1), torch.float32),
+    )
+    weight = theirs.layers[0].mlp.up_proj.weight
+    if name == "muon":
+        oracle = torch.optim.Muon([weight], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    else:
+        oracle = torch.optim.AdamW([weight], 0.01, (0.9, 0.99), weight_decay=0.1)
+    for _ in range(3):
+        mine.grad.normal_()
+        weight.grad = ours.layers[0].mlp.up_proj.weight.grad.clone()
+        mine.step(0.01)
+        oracle.step()
+    error = (ours.layers[0].mlp.up_proj.weight - weight).norm() / (weight - start).norm()
+    assert error < (0.03 if name == "muon" else 1e-5)  # torch's Muon iterates in bf16
+
+
+def test_schedule():
+    assert [schedule(step, 10, 0.2, 0.4) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert schedule(1, 1, 1.0, 1.0) == 1
+
+
+@pytest.mark.parametrize("capability, expected", [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_bf16_only_where_the_hardware_has_it(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(hardware, "CPU_BF16", False)
+    picked = [
+        hardware.pick_dtype("auto", torch.device(name), ModelConfig(hidden_size=1024))
+        for name in ("cuda", "mps", "cpu")
+    ]
+    assert picked == [expected, torch.float32, torch.float32]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_follows_fp32(dtype, project):
+    flags = ["--config", "run.yaml", "--model.num_experts", 4, "--pretrain.steps", 4, "--pretrain.max_len", 32]
+    for name in (dtype, "float32"):
+        script("pretrain", *flags, "--dtype", name, "--out", name)
+    half, full = (metrics(Path(name, "base"))[-1] for name in (dtype, "float32"))
+    assert [half["loss"], half["grad_norm"]] == pytest.approx([full["loss"], full["grad_norm"]], rel=0.03)
+    assert [sum(layer) for layer in half["expert_load"]] == pytest.approx([1, 1])
