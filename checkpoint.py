@@ -57,9 +57,9 @@ def find(name: str) -> Path:
     """The folder of a model or adapter. Only OWNER/NAME that cannot be a local path is sought on the Hub."""
     folder = Path(name).expanduser()
     if not folder.exists() and re.fullmatch(r"(?!out/)\w[\w.-]*/\w[\w.-]*", name) and not folder.parent.exists():
-        import huggingface_hub as hub
+        import huggingface_hub.constants
 
-        cached = Path(hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+        cached = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
         folder = cached / "snapshots" / "".join(ref.read_text() for ref in cached.glob("refs/main"))
         if not all(
             path.exists()
@@ -67,7 +67,7 @@ def find(name: str) -> Path:
         ):
             try:
                 wanted = [*MODEL_FILES, *ADAPTER_FILES, "model*.safetensors*"]
-                folder = Path(hub.snapshot_download(name, allow_patterns=wanted))
+                folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
             except Exception as error:  # the Hub's client raises many kinds
                 raise UserError(f"{name} is not a folder, and the Hub did not supply it: {str(error)[:200]}") from None
     described = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()

@@ -45,7 +45,7 @@ def pick_dtype(name: str, device: torch.device, config: ModelConfig, decoding: b
 
 def micro_tokens(device: torch.device, config: ModelConfig) -> int:
     """Enough tokens to keep the device busy, in under 1 GB of activations or a third of a GPU's memory."""
-    per_token = 100 * config.num_hidden_layers * config.hidden_size  # bytes, roughly
+    per_token = 100 * config.num_hidden_layers * config.hidden_size + 8 * config.vocab_size  # bytes, roughly
     if device.type == "cuda":
         return max(256, min(32768, torch.cuda.get_device_properties(device).total_memory // 3 // per_token))
     return max(256, min(4096, 2**30 // per_token))
@@ -59,7 +59,7 @@ def convolved(layer: Linear, x: Tensor) -> Tensor:
 
 def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtype) -> None:
     """Frozen matrices go to `dtype` once, where autocast would convert them at every use."""
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         if not weight.requires_grad and weight.dim() > 1:
             weight.data = weight.data.to(dtype)
     model.to(device)

@@ -74,6 +74,7 @@ def merge(
     """Fold an adapter into plain weights, in fp32. It is used up as it goes, so it cannot be applied twice."""
     for name, weight in weights.items():
         layer = name.removesuffix(".weight")
+        weights[name] = weight = adapter.pop(name, weight).type_as(weight)  # PEFT may store a layer whole
         if f"{layer}.lora_A.weight" in adapter and f"{layer}.lora_B.weight" in adapter:
             a, b = adapter.pop(f"{layer}.lora_A.weight"), adapter.pop(f"{layer}.lora_B.weight")
             weights[name] = (weight.float() + scale * b.float() @ a.float()).type_as(weight)
@@ -81,5 +82,3 @@ def merge(
             weights[name] = weight.index_copy(
                 0, torch.tensor(new_tokens[layer]), adapter.pop(layer + ROWS).type_as(weight)
             )
-        if name in adapter:  # a layer that was trained whole
-            weights[name] = adapter.pop(name).type_as(weight)

@@ -5,6 +5,7 @@ Settings and parameters carry Hugging Face's names, so checkpoints go in and out
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -177,16 +178,15 @@ class Attention(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """softmax(q kᵀ / √d) v, over the keys that `mask` shows, or else over the past."""
         dropout = self.config.attention_dropout if self.training else 0.0
-        written_out = self.config.attention == "written_out"
-        if written_out or (q.is_cuda and mask is not None):  # CUDA's masked kernel cannot share heads
-            group = q.size(1) // k.size(1)  # neighbouring query heads share one key and value head
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        if not written_out:
-            return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, enable_gqa=True)
-        scores = q @ k.transpose(2, 3) / math.sqrt(q.size(3))  # (batch, heads, queries, keys)
-        mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if mask is None else mask
-        weights = scores.masked_fill(~mask, -math.inf).float().softmax(-1)
-        return F.dropout(weights, dropout).type_as(v) @ v
+        (batch, heads, time, d), kv_heads = q.shape, k.size(1)  # neighbouring heads share a key and value head
+        if self.config.attention == "sdpa":
+            if q.is_cuda and mask is not None:  # CUDA's masked kernel cannot share them
+                k, v = k.repeat_interleave(heads // kv_heads, 1), v.repeat_interleave(heads // kv_heads, 1)
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=True)
+        mask = q.new_ones(time, time).tril() if mask is None else mask.type_as(q)
+        scores = (q / math.sqrt(d)).reshape(batch, kv_heads, -1, d) @ k.mT  # a group's queries, end to end
+        weights = (scores.view(batch, heads, time, -1) + mask.log()).softmax(-1)  # log 0 = -inf hides a key
+        return (F.dropout(weights, dropout).view_as(scores) @ v).view(batch, heads, time, d)
 
 
 class ExpertLinear(nn.Module):
@@ -326,11 +326,9 @@ class Transformer(nn.Module):
         else:
             hidden, routing = self(ids, positions, sight)
             hidden, targets = hidden[0].index_select(0, edges[0]), ids[0, edges[1]]
-        rows = 2 ** (26 if ids.is_cpu else 29) // self.config.vocab_size  # the most logits held at once
-        if len(targets) <= rows:
-            return self.cross_entropy(hidden, targets), routing
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([checkpoint(self.cross_entropy, *pair, use_reentrant=False) for pair in chunks]), routing
+        rows = 2 ** (23 if ids.is_cpu else 29) // self.config.vocab_size  # logits are large: make a few at a time
+        head = partial(checkpoint, self.cross_entropy, use_reentrant=False) if self.recompute else self.cross_entropy
+        return torch.cat(list(map(head, hidden.split(rows), targets.split(rows)))), routing
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(self.lm_head(hidden).float(), targets, reduction="none")

@@ -46,12 +46,13 @@ def owner(key: str) -> str:
 
 
 def remembered_flags(out: Path, in_file: Settings, forget: str | None) -> Settings:
-    """Earlier commands' flags, but for those of the stage to `forget` and those that the YAML has changed since."""
-    stored = checkpoint.read_json(out / "flags.json")
+    """Earlier flags, but not those of the stage to `forget`, of one that saved nothing, or that the YAML changed."""
+    kept = {stage: is_finished(out / name) or (out / name / RESUME).exists() for stage, name in FOLDERS.items()}
+    failed = [stage for stage, name in FOLDERS.items() if (out / name / RECORD).exists() and not kept[stage]]
+    stored = checkpoint.read_json(out / "flags.json") if any(kept.values()) else {}
+    stored = {key: entry for key, entry in stored.items() if owner(key) not in [forget, *failed]}
     now = json.loads(json.dumps(in_file))
-    return {
-        key: entry["flag"] for key, entry in stored.items() if entry["file"] == now.get(key) and owner(key) != forget
-    }
+    return {key: entry["flag"] for key, entry in stored.items() if entry["file"] == now.get(key)}
 
 
 def remember_flags(out: Path, in_file: Settings, flags: Settings) -> None:

@@ -63,9 +63,9 @@ def learn_merges(words: Counter[str], n_merges: int) -> list[Pair]:
     The distinct words lie end to end as a linked list. A pair's places are all known once its newer token
     is made, and can only dwindle. So a heap holds each pair with its places, and recounts just the top one.
     """
-    data = np.frombuffer(b"\xff" + b"\xff".join(word.encode() for word in words) + b"\xff", np.uint8)
+    data = np.frombuffer(b"\xff" + b"".join(word.encode() + b"\xff" for word in words) + b"\xff", np.uint8)
     token = np.where(data == 0xFF, -1, data.astype(np.int32))  # UTF-8 has no 0xFF, so it marks the gaps
-    weight = np.array([0, *words.values(), 0])[np.cumsum(token < 0)]
+    weight = np.array([0, *words.values(), 0, 0])[np.cumsum(token < 0)]
     after, before = np.arange(1, len(token) + 1, dtype=np.int32), np.arange(-1, len(token) - 1, dtype=np.int32)
     heap: list[tuple[int, int, int, np.ndarray, int, int]] = []  # (-count, left, right, places[start:stop])
 

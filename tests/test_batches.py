@@ -72,8 +72,13 @@ def test_validation_windows_score_every_token_but_the_first_once():
 
 def test_packed_rows_of_any_length_compile_to_one_graph():
     graphs, model = [], random_model()
+
+    def record(graph, _):
+        graphs.append(graph)
+        return graph
+
     for block in model.layers:
-        block.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
+        block.compile(backend=record, fullgraph=True, dynamic=True)
     for seed, n in enumerate([9, 14, 20]):
         (batch,) = Examples([sequences(seed, n)]).batches([0], 9999, CPU, compiled=True)
         close(batch.score(model)[0], batch.score(random_model())[0])

@@ -17,7 +17,7 @@ from decode import Decoder, Sampling
 
 IDS = torch.randint(500, (1, 150), generator=torch.Generator().manual_seed(0))
 SHAPE = {
-    "vocab_size": 500,
+    "vocab_size": 600,
     "hidden_size": 48,
     "intermediate_size": 64,
     "num_hidden_layers": 2,

@@ -86,6 +86,7 @@ def test_a_finished_stage_is_left_alone_and_overwrite_touches_only_its_own_files
         return {path: path.stat().st_mtime_ns for path in Path("out/run").glob("*/**/*") if path.is_file()}
 
     Path("out/run/sft/notes.txt").write_text("mine")
+    script("train_dpo", *RUN, "--overwrite", "true")
     before = times()
     script("train_dpo", *RUN)
     assert times() == before and "out/run/dpo is already finished" in capsys.readouterr().err
