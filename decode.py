@@ -111,10 +111,8 @@ class Decoder:
         self.device, self.context = model.frequencies.device, model.config.max_position_embeddings
         self.cache: list[KVCache] = []
         self.held: list[list[int]] = []  # for each row of the cache: it holds all but the last of these tokens
-        mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
-        self.step: Callable[..., Tensor] = (
-            torch.compile(self.logits, mode=mode, fullgraph=True) if compile else self.logits
-        )
+        mode = "reduce-overhead" if self.device.type == "cuda" else None  # the whole step as one CUDA graph
+        self.step: Callable[..., Tensor] = torch.compile(self.logits, mode=mode, fullgraph=True) if compile else self.logits
 
     def reserve(self, rows: int, length: int) -> None:
         if len(self.held) != rows or self.cache[0].keys.size(2) < length:

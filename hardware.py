@@ -3,7 +3,6 @@
 import ctypes
 import platform
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,33 +68,50 @@ def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtyp
                 layer.forward = partial(convolved, layer)  # type: ignore[method-assign]
 
 
-class CpuLinear(torch.nn.Module):
-    """For inference. Activations stay in fp32, and the weights, whose bytes set the speed, may be 16-bit."""
+class CpuLinear:
+    """For inference: layers that read the same input, as one matrix product. The first one called computes it.
 
-    def __init__(self, layer: Linear) -> None:
-        super().__init__()
-        self.dtype, self.shift = layer.weight.dtype, None if layer.bias is None else layer.bias.float()
-        self.tiled = ONEDNN and (self.dtype == torch.float32 or (CPU_BF16 and self.dtype == torch.bfloat16))
-        self.matrix = layer.weight.detach()
-        if self.tiled:  # laid out once in the order in which oneDNN reads it
-            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 16)
+    Activations stay in fp32, while the weights, whose bytes set the speed, may be 16-bit.
+    """
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __init__(self, layers: list[Linear], compiled: bool) -> None:
+        self.matrix = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.data
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).float()
+        self.sizes, self.dtype = [layer.out_features for layer in layers], self.matrix.dtype
+        self.native = self.dtype == torch.float32 or (CPU_BF16 and self.dtype == torch.bfloat16)
+        self.tiled = ONEDNN and self.native and not compiled
+        if self.tiled:  # laid out once, in the order in which oneDNN reads it
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix)
+
+    def whole(self, x: Tensor) -> Tensor:
         if self.tiled:
             y = torch.ops.mkldnn._linear_pointwise.default(x.to(self.dtype), self.matrix, None, "none", [], "")
-        elif x.numel() <= 2 * x.size(-1):  # only matrix-vector products are fast in 16 bits
+        elif torch.compiler.is_compiling() and x.numel() == x.size(-1):  # becomes a loop, fused with its neighbours
+            y = (x[..., None, :] * self.matrix).sum(-1)
+        elif self.native or x.numel() <= 2 * x.size(-1):  # any CPU is quick at 16-bit matrix-vector products
             y = F.linear(x.to(self.dtype), self.matrix)
         else:
             y = F.linear(x, self.matrix.float())
-        return y.float() if self.shift is None else y + self.shift
+        return y.float() if self.bias is None else y + self.bias
+
+    def part(self, i: int, x: Tensor) -> Tensor:
+        if i == 0:
+            self.parts = list(self.whole(x).split_with_sizes(self.sizes, -1))
+        return self.parts.pop(0)
 
 
-def prepare_inference(model: Transformer, device: torch.device) -> Transformer:
+def prepare_inference(model: Transformer, device: torch.device, compiled: bool = False) -> Transformer:
     model.eval().requires_grad_(False).to(device)
-    if device.type == "cpu":
-        for name in [name for name, layer in model.named_modules() if isinstance(layer, Linear)]:
-            layer: Any = model.get_submodule(name)
-            model.set_submodule(name, CpuLinear(layer))
-        for name, weight in model.named_parameters():
-            weight.data = weight.data if "embed_tokens" in name else weight.data.float()
+    if device.type != "cpu":
+        return model
+    groups = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
+    for parent in [module for module in model.modules() if not isinstance(module, Linear)]:
+        for names in map(str.split, groups):
+            if isinstance(getattr(parent, names[0], None), Linear):
+                product = CpuLinear([getattr(parent, name) for name in names], compiled)
+                for i, name in enumerate(names):
+                    delattr(parent, name)
+                    setattr(parent, name, partial(product.part, i) if len(names) > 1 else product.whole)
+    for name, weight in model.named_parameters():
+        weight.data = weight.data if "embed_tokens" in name else weight.data.float()
     return model

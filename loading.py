@@ -31,4 +31,4 @@ def load(name: str, args: argparse.Namespace, alone: bool = True) -> tuple[Trans
     config = checkpoint.read_config(folder, {k: v for k, v in vars(args).items() if k.startswith("rope_") and v})
     tokenizer = checkpoint.load_tokenizer(folder)
     model = checkpoint.load_model(folder, config, hardware.pick_dtype(args.dtype, device, config, alone))
-    return hardware.prepare_inference(model, device), tokenizer
+    return hardware.prepare_inference(model, device, getattr(args, "compile", False)), tokenizer

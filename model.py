@@ -180,6 +180,8 @@ class Attention(nn.Module):
         dropout = self.config.attention_dropout if self.training else 0.0
         (batch, heads, time, d), kv_heads = q.shape, k.size(1)  # neighbouring heads share a key and value head
         if self.config.attention == "sdpa":
+            if time == 1 and mask is not None:  # decoding: a group's heads, as queries, read the cache just once
+                return F.scaled_dot_product_attention(q.view(batch, kv_heads, -1, d), k, v, mask).reshape(q.shape)
             if q.is_cuda and mask is not None:  # CUDA's masked kernel cannot share them
                 k, v = k.repeat_interleave(heads // kv_heads, 1), v.repeat_interleave(heads // kv_heads, 1)
             return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=True)

@@ -1,0 +1,1 @@
+"""Benchmarks beside other tools. Run `python -m bench --help`."""

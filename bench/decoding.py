@@ -1,0 +1,116 @@
+"""Decoding beside transformers and llama.cpp. Each side is warmed up, then timed from the prompt to its last token."""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import checkpoint
+import loading
+from bench import limits
+from bench.common import Row, timed
+from decode import Decoder, Sampling
+
+NEW = 128
+Generate = Callable[[list[list[int]], float], object]  # prompts and temperature; end tokens do not stop it
+
+
+def prompts(args: Namespace, work: str) -> list[list[int]]:
+    tokenizer = checkpoint.load_tokenizer(checkpoint.find(args.model))
+    words = (args.data / "text/tinystories_lowercase.txt").read_text("utf-8").split()[:9999]
+    texts = {
+        "one": ["Write a long story about a dragon."],
+        "batch": ["Continue this story: " + " ".join(words[500 * i : 500 * i + 5 + 6 * i]) for i in range(16)],
+        "repeat": ["Repeat the following text exactly, word for word:\n\n" + " ".join(words[:130])],
+    }
+    return [tokenizer.prompt([{"role": "user", "content": text}]) for text in texts[work]]
+
+
+def ours(args: Namespace, rows: int, compile: bool = False, speculate: bool = True) -> Generate:
+    model, tokenizer = loading.load(args.model, Namespace(device=args.device, dtype="auto", rope_factor=None, compile=compile), rows == 1)
+    decoder, tokenizer.stop_ids = Decoder(model, tokenizer, compile, speculate), []
+
+    def generate(batch: list[list[int]], temperature: float) -> None:
+        decoder.held = [[] for _ in decoder.held]  # no head start from the last run
+        decoder.generate(batch, Sampling(temperature, top_p=0.9, max_new_tokens=NEW, seed=0))
+
+    return generate
+
+
+def transformers_side(args: Namespace, rows: int, dtype: str) -> Generate:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
+
+    def generate(batch: list[list[int]], temperature: float) -> None:
+        width = max(map(len, batch))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in batch], device=args.device)
+        sampling = {"do_sample": True, "temperature": temperature, "top_p": 0.9} if temperature else {"do_sample": False}
+        model.generate(ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=NEW, min_new_tokens=NEW, **sampling)
+
+    return generate
+
+
+def llama_cpp_side(args: Namespace, rows: int) -> Generate:
+    """Through its C interface, with its default top-k of 40 before top-p, which spares it a full sort."""
+    import llama_cpp as c
+
+    import export
+
+    if not (path := Path(args.work, "model.gguf")).exists():
+        export.export(args.model, path, "f16")
+    c.llama_backend_init()
+    options = c.llama_context_default_params()
+    options.n_ctx, options.n_batch, options.n_seq_max = 512 * rows, 4096, rows
+    options.n_threads = options.n_threads_batch = torch.get_num_threads()
+    context = c.llama_init_from_model(c.llama_model_load_from_file(bytes(path), c.llama_model_default_params()), options)
+    slots = c.llama_batch_init(4096, 0, 1)
+
+    def generate(batch: list[list[int]], temperature: float) -> None:
+        c.llama_memory_clear(c.llama_get_memory(context), False)
+        chain = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+        steps = [c.llama_sampler_init_top_k(40), c.llama_sampler_init_temp(temperature), c.llama_sampler_init_top_p(0.9, 1)]
+        for step in [*steps, c.llama_sampler_init_dist(0)]:
+            c.llama_sampler_chain_add(chain, step)
+        feed = [(row, at, token, at == len(ids) - 1) for row, ids in enumerate(batch) for at, token in enumerate(ids)]
+        for _ in range(NEW):
+            slots.n_tokens = len(feed)
+            for i, (row, at, token, last) in enumerate(feed):
+                slots.token[i], slots.pos[i], slots.n_seq_id[i], slots.seq_id[i][0], slots.logits[i] = token, at, 1, row, last
+            assert c.llama_decode(context, slots) == 0
+            feed = [(row, at + 1, c.llama_sampler_sample(chain, context, i), True) for i, (row, at, _, last) in enumerate(feed) if last]
+
+    return generate
+
+
+def measure(work: str, side: Callable[[Namespace, int], Generate], args: Namespace) -> dict:
+    batch = prompts(args, work)
+    generate = partial(side(args, len(batch)), batch, 0 if work == "repeat" else 0.8)
+    first, *later = (timed(generate) for _ in range(4 if len(batch) == 1 else 3))
+    seconds = min(later)
+    flops = 2 * (106e6 * sum(map(len, batch)) + 135e6 * NEW * len(batch))
+    share = limits.share(args, bytes=NEW * 269e6 / seconds, flops=flops / seconds)  # one read of 16-bit weights a step
+    return {"value": NEW * len(batch) / seconds, "share": share, "note": f"first run {first:.0f} s" * (first > 2 * seconds + 2)}
+
+
+def row(about: str, work: str, names: str) -> Row:
+    sides: dict[str, Callable[[Namespace, int], Generate]] = {
+        "llamalet": ours,
+        "llamalet --compile": partial(ours, compile=True),
+        "llamalet --speculate false": partial(ours, speculate=False),
+        "transformers, bf16": partial(transformers_side, dtype="bfloat16"),
+        "transformers, fp16": partial(transformers_side, dtype="float16"),
+        "transformers, fp32": partial(transformers_side, dtype="float32"),
+        "llama.cpp, F16": llama_cpp_side,
+    }
+    return Row(about, "tokens/s", {name: partial(measure, work, side) for name, side in sides.items() if re.search(names, name)})
+
+
+ROWS = {
+    "decode": row(f"one prompt, {NEW} tokens, top-p 0.9", "one", "."),
+    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|bf16|fp32|F16"),
+    "decode_repeat": row("a greedy reply that repeats its prompt", "repeat", "llamalet$|speculate|F16"),
+}
