@@ -1,6 +1,5 @@
 """A ReAct agent: the model thinks, takes one action, reads what came of it, and repeats until it can answer."""
 
-import json
 import re
 import time
 from collections.abc import Callable
@@ -15,12 +14,14 @@ import search
 import tools
 from decode import Decoder, Sampling
 from records import Message
+from report import progress
 from tools import Tool
 
 Model = Callable[[list[Message]], str]
 # A step ends with its first Action line or its Final Answer. Only the model's own text is ever parsed.
 STEP = re.compile(
-    r"(?ims)^[ \t]*(?:Action:(?P<action>[^\n]*)|Final Answer:(?P<answer>.*?)(?=^(?:Observation|Thought|Action):|\Z)|Observation:)"
+    r"(?ims)^[ \t]*(?:Action:(?P<action>[^\n]*)|Observation:"
+    r"|Final Answer:(?P<answer>.*?)(?=^(?:Observation|Thought|Action):|\Z))"
 )
 CALL = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*")
 FORMAT = 'Reply with "Thought: ..." and then either "Action: tool[input]" or "Final Answer: ...".'
@@ -72,11 +73,11 @@ def run(
         action = step["action"] if step else None
         if action and action.strip() in taken:
             return Result(None, "repeated action", messages)
-        if time.monotonic() >= deadline:
-            return Result(None, "time limit", messages)
         taken.add((action or "").strip())
         messages.append({"role": "user", "content": f"Observation: {act(action, toolbox)[:max_observation]}"})
         show(messages[-1]["content"])
+        if time.monotonic() >= deadline:
+            return Result(None, "time limit", messages)
     return Result(None, "step limit", messages)
 
 
@@ -107,39 +108,28 @@ def main() -> None:
     source.add_argument("--quiz", help="a file of questions and answers: prints the share answered right")
     parser.add_argument("--docs", help="a folder or corpus for the search tool")
     parser.add_argument("--tools", **cli.SWITCH, default=True, help="false takes them all away, as a control")
-    parser.add_argument("--max_steps", type=int, default=6, help="the most replies from the model")
+    parser.add_argument("--max_steps", type=cli.count, default=6, help="the most replies from the model")
     parser.add_argument("--max_seconds", type=float, default=120, help="no new step starts after this long")
     parser.add_argument("--json", action="store_true", help="print an object for each question")
     args = parser.parse_args()
-    toolbox = [tools.calculator, *([tools.file_search(search.Index(search.read(args.docs)))] if args.docs else [])]
-    rows = [row for path in files.expand(args.quiz) for row in records.read(path, "chat")]
-    cli.require(
-        args.question is not None or (rows and all(row.prompt and row.answers[0] for row in rows)),
-        f"{args.quiz} needs questions and answers",
-    )
-    model, right = local_model(Decoder(*loading.load(args.model or runs.newest(), args))), 0
-    for row in rows or [None]:
-        question = row.prompt[-1]["content"] if row else args.question
-        answer, reason, _ = run(
-            question,
-            model,
-            toolbox * args.tools,
-            args.max_steps,
-            args.max_seconds,
-            show=(lambda _: None) if row else cli.note,
-        )
-        right += bool(row and row.accepts(answer or ""))
-        if args.json or not row:
-            result = {"question": question, "answer": answer, "reason": reason}
-            print(
-                json.dumps(result, ensure_ascii=False)
-                if args.json
-                else f"No answer: {reason}"
-                if answer is None
-                else answer
-            )
+    toolbox: list[Tool] = [tools.calculator]
+    if args.docs:
+        toolbox.append(tools.file_search(search.Index(search.read(args.docs))))
+    rows = [row for path in files.expand(args.quiz) for row in records.read(path, "chat") if row.prompt]
+    cli.require(rows or not args.quiz, f"{args.quiz} holds no questions")
+    model = local_model(Decoder(*loading.load(args.model or runs.newest(), args)))
+
+    def ask(question: str, show: Callable[[str], None]) -> str:
+        result = run(question, model, toolbox if args.tools else [], args.max_steps, args.max_seconds, show=show)
+        if args.json:
+            cli.print_json(question=question, answer=result.answer, reason=result.reason)
+        return f"No answer: {result.reason}" if result.answer is None else result.answer
+
     if rows:
-        print(json.dumps({"rows": len(rows), "accuracy": right / len(rows)}))
+        right = [row.accepts(ask(row.prompt[-1]["content"], lambda _: None)) for row in progress(rows, "quiz")]
+        cli.print_json(rows=len(rows), accuracy=sum(right) / len(rows))
+    elif (answer := ask(args.question, cli.note)) and not args.json:
+        print(answer)
 
 
 if __name__ == "__main__":

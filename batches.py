@@ -63,7 +63,7 @@ def shared_length(a: list[int], b: list[int]) -> int:
 def pack(sequences: list[Tokens], examples: list[int], device: torch.device, run: int) -> Batch:
     """Attention is computed for `run` queries at a time, over the keys that any of them sees."""
     row: list[int] = []
-    paths, previous, path = [np.arange(0)] * len(sequences), [], np.arange(0)
+    paths, previous, path = [np.arange(0)] * len(sequences), list[int](), np.arange(0)
     size = sum(len(sequence.ids) for sequence in sequences) + 16
     positions, ends = np.zeros(size, np.int64), np.arange(1, size + 1)
     for i in sorted(range(len(sequences)), key=lambda i: sequences[i].ids):
@@ -107,32 +107,18 @@ class Examples:
             sizes.append(0)
             for ids in sorted(sequence.ids for sequence in self.examples[i]):
                 sizes[-1], previous = sizes[-1] + len(ids) - shared_length(previous, ids), ids
-        if not indices:
-            return
         share = (sum(sizes) + 1) / (sum(sizes) // budget + 1)  # even parts, rather than full ones and a scrap
         parts = (np.cumsum(sizes) - np.array(sizes) / 2) // share
         groups = [np.array(indices)[parts == part].tolist() for part in np.unique(parts)]
         run = 2**30 if compiled else 128 if device.type == "cpu" else 2048  # compiled code wants just one
         for group in groups:
-            yield pack(
-                [sequence for i in group for sequence in self.examples[i]], [self.first + i for i in group], device, run
-            )
+            sequences = [sequence for i in group for sequence in self.examples[i]]
+            yield pack(sequences, [self.first + i for i in group], device, run)
 
     def describe(self, tokenizer: ChatTokenizer) -> str:
-        lengths = [len(row.ids) for example in self.examples for row in example]
-        lines = [
-            "tokens: shortest {:.0f}, median {:.0f}, 95% {:.0f}, longest {:.0f}".format(
-                *np.percentile(lengths, [0, 50, 95, 100])
-            )
-        ]
-        for row in self.examples[0]:
-            spans = [
-                (trained, [token for token, _ in span])
-                for trained, span in groupby(zip(*row, strict=True), lambda t: t[1])
-            ]
-            marked = [f"⟦{tokenizer.decode(ids)}⟧" if trained else tokenizer.decode(ids) for trained, ids in spans]
-            lines += ["example, with its ⟦trained tokens⟧:", "".join(marked)]
-        return "\n".join(lines)
+        lengths = np.percentile([len(row.ids) for example in self.examples for row in example], [0, 50, 95, 100])
+        text = "tokens: shortest {:.0f}, median {:.0f}, 95% {:.0f}, longest {:.0f}".format(*lengths)
+        return "\n".join([text, *map(tokenizer.marked, self.examples[0])])
 
 
 @dataclass
@@ -164,6 +150,6 @@ class Windows:
                 yield Batch(numbers, to(device, ids), ids[:, 1:].ravel(), owners, list(places))
 
     def describe(self, tokenizer: ChatTokenizer) -> str:
-        first, *rest = self.window(0).tolist()
-        example = f"example, with its ⟦trained tokens⟧:\n{tokenizer.decode([first])}⟦{tokenizer.decode(rest)}⟧"
+        ids = self.window(0).tolist()
+        example = tokenizer.marked(Tokens(ids, [i > 0 for i in range(len(ids))]))
         return f"tokens: {len(self):,} windows of {self.length}\n{example}"

@@ -4,7 +4,8 @@ import json
 import os
 import re
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jinja2.sandbox
@@ -39,10 +40,8 @@ class ChatTokenizer:
         self.bpe.no_truncation()
         self.bpe.no_padding()
         self.size = self.bpe.get_vocab_size()
-        self.names = {
-            k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")
-        }
-        self.names = {key: name for key, name in self.names.items() if isinstance(name, str)}
+        names = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
+        self.names = {key: name for key, name in names.items() if isinstance(name, str)}  # eos_token and the like
         named = self.bpe.token_to_id(self.names.get("eos_token", ""))
         self.stop_ids = list(dict.fromkeys(stop_ids + ([] if named is None else [named])))
         require(self.stop_ids, "the model names no end token: set eos_token in its tokenizer_config.json")
@@ -52,19 +51,16 @@ class ChatTokenizer:
 
         own = settings.get("chat_template")
         own = {entry["name"]: entry["template"] for entry in own}.get("default") if isinstance(own, list) else own
-        end = "<|im_end|>" if self.bpe.token_to_id("<|im_end|>") in added else self.bpe.id_to_token(self.eos)
+        end = "<|im_end|>" if self.bpe.token_to_id("<|im_end|>") in added else self.decode([self.eos])
         self.template, self.has_template = own or CHATML.replace("<|im_end|>", end), bool(own)
 
         control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in self.template)}
         self.control = {token.content: i for i, token in control.items()}
+        self.markup = {token.content for token in control.values() if not token.special}
         self.any_control = "|".join(map(re.escape, sorted(self.control, key=len, reverse=True))) or "(?!)"
         self.bpe.add_special_tokens([AddedToken(t.content, special=True, normalized=False) for t in control.values()])
-        self.bpe.add_tokens(
-            [
-                AddedToken(ALIAS + t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for t in control.values()
-            ]
-        )
+        alias = partial(AddedToken, normalized=False)
+        self.bpe.add_tokens([alias(ALIAS + t.content, lstrip=t.lstrip, rstrip=t.rstrip) for t in control.values()])
         self.bpe.encode_special_tokens = True
         self.unalias = {self.bpe.token_to_id(ALIAS + name): i for name, i in self.control.items()}
 
@@ -80,6 +76,12 @@ class ChatTokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return self.bpe.decode(ids, skip_special_tokens=False)
+
+    def marked(self, row: Tokens) -> str:
+        text = "example, with its ⟦trained tokens⟧:\n"
+        for trained, span in groupby(zip(*row, strict=True), key=lambda pair: pair[1]):
+            text += ("⟦{}⟧" if trained else "{}").format(self.decode([token for token, _ in span]))
+        return text
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -99,10 +101,8 @@ class ChatTokenizer:
         )
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-        source = re.sub(
-            r"(\{%-?\s*)(end)?generation", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.template
-        )
-        return sandbox.from_string(source)
+        always = re.sub(r"(\{%-?\s*)generation", r"\1if true", self.template)  # transformers' own tag, for masks
+        return sandbox.from_string(re.sub(r"(\{%-?\s*)endgeneration", r"\1endif", always))
 
     def quote(self, value: Any, own_words: bool = False) -> Any:
         """Break up the control tokens in a message. The assistant keeps markup such as <think>, which it must learn."""
@@ -111,20 +111,15 @@ class ChatTokenizer:
             return {self.quote(key): self.quote(inner, own_words) for key, inner in value.items()}
         if not isinstance(value, str):
             return [self.quote(inner, own_words) for inner in value] if isinstance(value, list) else value
-        return re.sub(
-            self.any_control,
-            lambda m: m[0] if own_words and self.control[m[0]] not in self.special else BREAK.join(m[0]),
-            value,
-        )
+        kept = self.markup if own_words else ()
+        return re.sub(self.any_control, lambda found: found[0] if found[0] in kept else BREAK.join(found[0]), value)
 
     def render(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
+        messages, tools = self.quote(messages), self.quote(tools)
         try:
-            context = {
-                "messages": self.quote(messages),
-                "tools": self.quote(tools) or None,
-                "add_generation_prompt": prompt,
-            }
-            return self.compiled.render(context | self.names)
+            return self.compiled.render(
+                self.names, messages=messages, tools=tools or None, add_generation_prompt=prompt
+            )
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"the model's chat template refuses this conversation: {error}") from None
 
@@ -148,10 +143,8 @@ class ChatTokenizer:
     def spell_out(self, message: Message) -> Message:
         parts, role = [message["content"]], message["role"]
         if "tool_calls" not in self.template:
-            parts += [
-                f"<tool_call>{json.dumps(c['function'], ensure_ascii=False)}</tool_call>"
-                for c in message.get("tool_calls", [])
-            ]
+            for call in message.get("tool_calls", []):
+                parts.append(f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>")
             if role == "tool":
                 parts, role = [f"<tool_response>{parts[0]}</tool_response>"], "user"
         return message | {"role": role, "content": "\n".join(filter(None, parts))}
@@ -171,10 +164,7 @@ class ChatTokenizer:
             if i < max(first, 1) or turn["role"] != "assistant" or not said or turn.get("weight") == 0:
                 continue
             before, through = self.render(messages[:i], tools, True), self.render(messages[: i + 1], tools, False)
-            require(
-                through.startswith(before),
-                "the model's chat template starts answers differently in training and in use",
-            )
+            require(through.startswith(before), "the model's chat template starts answers in two different ways")
             prompt, joined = self.encode_rendered(before[:enough]), self.encode_rendered(through[:enough])
             merged = joined[: len(prompt)] != prompt  # a token would span the start of the answer
             answer = self.encode_rendered(through[len(before) : enough]) if merged else joined[len(prompt) :]

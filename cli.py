@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -34,6 +35,13 @@ def boolean(argument: str) -> bool:
 SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 
 
+def count(argument: str) -> int:
+    """The type of a flag that counts something, and so is 1 or more."""
+    if not argument.isdecimal() or not int(argument):
+        raise argparse.ArgumentTypeError(f"{argument} is not a whole number above 0")
+    return int(argument)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
@@ -42,6 +50,10 @@ def require(condition: object, message: str) -> None:
 def note(message: str) -> None:
     if RANK == 0:
         print(message, file=sys.stderr, flush=True)
+
+
+def print_json(**result: Any) -> None:
+    print(json.dumps(result, ensure_ascii=False), flush=True)
 
 
 def run(main: Callable[[], None]) -> None:

@@ -71,6 +71,12 @@ class Stage:
     """Steps between checkpoints; by default one is saved every two minutes."""
     sample_tokens: int = 0
     """Length of a sample to show after each validation."""
+    sample_prompt: str = ""
+    """For that sample, and for generate.py when it is given no prompt. By default one from the data."""
+
+    @property
+    def uses_lora(self) -> bool:
+        return isinstance(self, Tuning) and self.lora.r > 0
 
 
 @dataclass

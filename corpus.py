@@ -63,9 +63,7 @@ def pieces(stage: Stage) -> Iterator[Piece]:
             with files.open_text(source, stage.encoding) as file:
                 documents = iter([records.Record("text", file.read())])
         for document in documents:
-            require(
-                document.kind == "text", f"{document.where}: pretraining needs a `text` column, not a {document.kind}"
-            )
+            require(document.kind == "text", f"{document.where}: pretraining needs a `text` column")
             text, held_out = document.text, document.held_out(fraction)
             held |= {document.key} if fraction == 1 else set()
             if text.strip() and (held_out or not held or document.key not in held):
@@ -75,9 +73,8 @@ def pieces(stage: Stage) -> Iterator[Piece]:
 def cache_name(stage: Stage, *more: object) -> str:
     """Changes with the sources' contents, the way they are read and split, and anything `more`."""
     digests = [files.digest(files.expand(sources)) for sources in (stage.data, stage.val_data)]
-    return hashlib.sha256(repr([digests, stage.val_fraction, stage.rename, stage.encoding, more]).encode()).hexdigest()[
-        :16
-    ]
+    recipe = [digests, stage.val_fraction, stage.rename, stage.encoding, more]
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
 
 
 def tokenize(stage: Stage, tokenizer: ChatTokenizer, cache: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -34,7 +35,6 @@ class Sampling:
         require(self.top_k >= 0, "--top_k must be 0 (off) or more")
         require(0 <= self.top_p <= 1, "--top_p must be from 0 to 1")
         require(0 < self.repetition_penalty < math.inf, "--repetition_penalty must be above 0; 1 is off")
-        require(self.max_new_tokens > 0, "--max_new_tokens must be 1 or more")
         require(all(self.stop), "--stop must not be empty")
 
 
@@ -81,9 +81,8 @@ class Reply:
         ended = token in self.tokenizer.stop_ids
         if ended or len(self.ids) == self.limit:
             self.finish_reason = "stop" if ended else "length"
-            self.decoded = self.tokenizer.decode(
-                [i for i in self.ids[: -1 if ended else None] if i not in self.tokenizer.special]
-            )
+            said = self.ids[:-1] if ended else self.ids
+            self.decoded = self.tokenizer.decode([i for i in said if i not in self.tokenizer.special])
         elif token not in self.tokenizer.special:
             self.decoded += self.characters.step(self.tokenizer.bpe, token) or ""
         new = self.decoded[len(self.text) :]
@@ -112,7 +111,7 @@ class Decoder:
         self.cache: list[KVCache] = []
         self.held: list[list[int]] = []  # for each row of the cache: it holds all but the last of these tokens
         mode = "reduce-overhead" if self.device.type == "cuda" else None  # the whole step as one CUDA graph
-        self.step: Callable[..., Tensor] = torch.compile(self.logits, mode=mode, fullgraph=True) if compile else self.logits
+        self.step: Callable[..., Tensor] = torch.compile(self.logits, mode=mode) if compile else self.logits
 
     def reserve(self, rows: int, length: int) -> None:
         if len(self.held) != rows or self.cache[0].keys.size(2) < length:
@@ -120,9 +119,8 @@ class Decoder:
             shape = (rows, c.num_key_value_heads, 256 * math.ceil(length / 256), c.head_dim)
             autocast = torch.is_autocast_enabled(self.device.type)
             dtype = torch.get_autocast_dtype(self.device.type) if autocast else self.model.norm.weight.dtype
-            self.cache = [
-                KVCache(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv")) for _ in self.model.layers
-            ]
+            blank = partial(torch.zeros, shape, dtype=dtype, device=self.device)
+            self.cache = [KVCache(blank(), blank()) for _ in self.model.layers]
             self.held = self.held if old else [[]] * rows
             for before, after in zip(sum(old, ()), sum(self.cache, ()), strict=False):
                 after[:, :, : before.size(2)] = before
@@ -149,14 +147,14 @@ class Decoder:
             self.hidden(ids, torch.arange(start, end, device=self.device)[None], end, view)
         self.held[row] = tokens
 
+    def check(self, prompts: list[list[int]]) -> None:
+        n = max(map(len, prompts))
+        require(n < self.context, f"a prompt has {n} tokens, but the model's context is {self.context}: shorten it")
+
     @torch.inference_mode()
     def stream(self, prompts: list[list[int]], s: Sampling) -> Iterator[tuple[Reply, str]]:
         """After each token, the reply that it belongs to and its new text."""
-        longest = max(map(len, prompts))
-        require(
-            longest < self.context,
-            f"the prompt has {longest} tokens, but the model's context is {self.context}: shorten it",
-        )
+        self.check(prompts)
         prompts = [prompt or [self.tokenizer.eos] for prompt in prompts]
         replies = [Reply(p, min(s.max_new_tokens, self.context - len(p)), s.stop, self.tokenizer) for p in prompts]
         dice = [random.Random(None if s.seed is None else s.seed + row) for row in range(len(replies))]
@@ -169,9 +167,7 @@ class Decoder:
             ids = [[reply.tokens[-1], *guess] for reply in replies]
             positions = [[len(reply.tokens) - 1 + i for i in range(len(guess) + 1)] for reply in replies]
             length = self.cache[0].keys.size(2) if self.compiled else max(map(max, positions)) + 1
-            logits = self.step(
-                torch.tensor(ids, device=self.device), torch.tensor(positions, device=self.device), length
-            )
+            logits = self.step(*torch.tensor([ids, positions], device=self.device), length)
             # Tokens are drawn just as without a guess. While they match it, the next logits are already here.
             for i, guessed in enumerate([*guess, None]):
                 tokens = sample(logits[:, i], s, [reply.tokens for reply in replies], [die.random() for die in dice])
@@ -186,10 +182,7 @@ class Decoder:
 
     def fit(self, messages: list[Message], room: int) -> list[int]:
         """A chat's prompt. Its oldest turns, but not its system turn, are removed until `room` tokens are free."""
-        first = int(messages[0]["role"] == "system")
-        while (
-            len(ids := self.tokenizer.prompt(messages)) > self.context - min(room, self.context // 2)
-            and len(messages) > first + 2
-        ):
+        first, limit = int(messages[0]["role"] == "system"), self.context - min(room, self.context // 2)
+        while len(ids := self.tokenizer.prompt(messages)) > limit and len(messages) > first + 2:
             del messages[first : first + 2]
         return ids

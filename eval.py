@@ -31,28 +31,19 @@ Scores = dict[str, float]
 
 
 @torch.inference_mode()
-def likelihood(
-    model: Transformer, tokenizer: ChatTokenizer, data: Examples | Windows
-) -> tuple[Scores, list[np.ndarray]]:
+def likelihood(model: Transformer, tokenizer: ChatTokenizer, data: Examples | Windows) -> tuple[Scores, list]:
     """Loss over all scored tokens; and for each example, its sequences' log-probabilities."""
     cli.require(len(data), "there is nothing to score")
-    device, tokens, size = model.frequencies.device, 0, 0
-    log_probs = [np.zeros(0)] * len(data)
-    for batch in progress(
-        data.batches(list(range(len(data))), hardware.micro_tokens(device, model.config), device), "scoring"
-    ):
+    device, tokens, size, log_probs = model.frequencies.device, 0, 0, [np.zeros(0)] * len(data)
+    batches = data.batches(list(range(len(data))), hardware.micro_tokens(device, model.config), device)
+    for batch in progress(batches, "scoring"):
         sizes = [len(data.examples[i]) if isinstance(data, Examples) else 1 for i in batch.examples]
-        for i, scores in zip(batch.examples, batch.score(model)[0].cpu().double().split(sizes), strict=True):
-            log_probs[i] = scores.numpy()
+        for i, part in zip(batch.examples, batch.score(model)[0].cpu().double().split(sizes), strict=True):
+            log_probs[i] = part.numpy()
         tokens, size = tokens + len(batch.targets), size + int(tokenizer.byte_lengths[batch.targets].sum())
-    nats = -float(np.concatenate(log_probs).sum())
-    scores = {
-        "rows": len(data),
-        "tokens": tokens,
-        "loss": nats / tokens,
-        "perplexity": math.exp(min(nats / tokens, 700)),
-    }
-    return scores | {"bits_per_byte": nats / math.log(2) / max(size, 1)}, log_probs
+    loss = -float(np.concatenate(log_probs).sum()) / tokens
+    scores = {"rows": len(data), "tokens": tokens, "loss": loss, "perplexity": math.exp(min(loss, 700))}
+    return scores | {"bits_per_byte": loss * tokens / math.log(2) / max(size, 1)}, log_probs
 
 
 def choices(record: Record, tokenizer: ChatTokenizer, max_len: int) -> Example:
@@ -77,21 +68,17 @@ def exact_match(decoder: Decoder, rows: list[Record], max_new_tokens: int) -> Sc
     }
 
 
-def score(
-    model: Transformer, tokenizer: ChatTokenizer, stage: Stage, rows: list[Record], args: argparse.Namespace
-) -> Scores:
+def score(name: str, stage: Stage, rows: list[Record], args: argparse.Namespace) -> Scores:
+    model, tokenizer = loading.load(name, args, alone=False)
     max_len, counts = args.max_len or min(2048, model.config.max_position_embeddings), Counter[str]()
     if not rows:
         with TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            tokens = corpus.tokenize(stage, tokenizer, Path(cache))[args.held_out]
+            tokens = corpus.tokenize(stage, tokenizer, Path(cache))[args.held_out > 0]
             return likelihood(model, tokenizer, Windows(tokens[: args.limit and args.limit * max_len + 1], max_len))[0]
-    kind = rows[0].kind
-    encoded = [
-        choices(row, tokenizer, max_len)
-        if kind == "choice"
-        else examples.encode(row, tokenizer, max_len, kind == "pair", counts)
-        for row in rows
-    ]
+    if (kind := rows[0].kind) == "choice":
+        encoded = [choices(row, tokenizer, max_len) for row in rows]
+    else:
+        encoded = [examples.encode(row, tokenizer, max_len, kind == "pair", counts) for row in rows]
     for what, n in (+counts).items():
         cli.note(f"{n} {what}")
     rows = [row for row, example in zip(rows, encoded, strict=True) if example]
@@ -99,11 +86,9 @@ def score(
     if kind == "pair":
         scores["accuracy"] = float(np.mean([chosen > rejected for chosen, rejected in log_probs]))
     if kind == "choice":
-        per_character = [
-            p / [max(1, len(a[0]["content"])) for a in row.answers] for p, row in zip(log_probs, rows, strict=True)
-        ]
-        for name, table in [("accuracy", log_probs), ("accuracy_norm", per_character)]:
-            scores[name] = float(np.mean([p.argmax() == row.gold for p, row in zip(table, rows, strict=True)]))
+        lengths = [[max(1, len(answer[0]["content"])) for answer in row.answers] for row in rows]
+        for key, table in [("accuracy", log_probs), ("accuracy_norm", list(map(np.divide, log_probs, lengths)))]:
+            scores[key] = float(np.mean([p.argmax() == row.gold for p, row in zip(table, rows, strict=True)]))
     return scores | (exact_match(Decoder(model, tokenizer), rows, args.max_new_tokens) if args.generate else {})
 
 
@@ -121,42 +106,32 @@ def read(stage: Stage, args: argparse.Namespace) -> list[Record]:
     return kept
 
 
+def mapping(argument: str) -> dict[str, str]:
+    try:
+        return dict(yaml.load(cli.text(argument), yaml.BaseLoader))  # every value stays a string
+    except yaml.YAMLError as error:
+        raise ValueError from error
+
+
 def main() -> None:
     parser = cli.Parser(__doc__)
     loading.add_flags(parser, several=True)
-    parser.add_argument("--data", required=True, help="text, chats, pairs or multiple-choice rows")
-    parser.add_argument(
-        "--held_out",
-        type=float,
-        nargs="?",
-        const=0.1,
-        default=0,
-        help="score only what training holds out at this val_fraction (0.1)",
-    )
-    parser.add_argument("--generate", action="store_true", help="also generate each answer, greedily, and match it")
-    parser.add_argument("--max_new_tokens", type=int, default=256, help="the longest generated answer")
-    parser.add_argument("--max_len", type=int, help="the longest sequence; by default the context, up to 2,048")
-    parser.add_argument("--limit", type=int, help="score only this many rows")
-    parser.add_argument(
-        "--rename", type=yaml.safe_load, default={}, help="column and role names: '{Best Answer: answer}'"
-    )
-    parser.add_argument("--encoding", default="utf-8", help="of the file")
-    parser.add_argument("--json", action="store_true", help="print an object for each model")
+    add = parser.add_argument
+    add("--data", required=True, help="text, chats, pairs or multiple-choice rows")
+    add("--held_out", type=float, nargs="?", const=0.1, default=0, help="only what this val_fraction (0.1) holds out")
+    add("--generate", action="store_true", help="also generate each answer, greedily, and match it")
+    add("--max_new_tokens", type=cli.count, default=256, help="the longest generated answer")
+    add("--max_len", type=cli.count, help="the longest sequence; by default the context, up to 2,048")
+    add("--limit", type=cli.count, help="score only this many rows")
+    add("--rename", type=mapping, default={}, help="your column and role names, as ours: '{Best Answer: answer}'")
+    add("--encoding", default="utf-8", help="of the file")
+    add("--json", action="store_true", help="print an object for each model")
     args = parser.parse_args()
-    cli.require(isinstance(args.rename, dict), "--rename takes a mapping, such as '{Best Answer: answer}'")
-    cli.require(all(n is None or n > 0 for n in (args.limit, args.max_len)), "--limit and --max_len must be above 0")
     cli.require(0 <= args.held_out < 1, "--held_out must be from 0 to 1")
-    stage = Stage(
-        args.data,
-        val_fraction=args.held_out,
-        rename={str(k): str(v) for k, v in args.rename.items()},
-        encoding=args.encoding,
-    )
-    rows, args.held_out = read(stage, args), bool(args.held_out)
+    stage = Stage(args.data, val_fraction=args.held_out, rename=args.rename, encoding=args.encoding)
+    rows = read(stage, args)
     cli.require(rows or not args.generate, "--generate needs rows with a prompt and an answer")
-    results = {
-        name: score(*loading.load(name, args, alone=False), stage, rows, args) for name in args.model or [runs.newest()]
-    }
+    results = {name: score(name, stage, rows, args) for name in args.model or [runs.newest()]}
     width = max(map(len, [*results, "model"]))
     for i, (name, scores) in enumerate(results.items()):
         if i == 0 and not args.json:

@@ -1,6 +1,6 @@
 """Chats and pairs to training examples: split them, tokenize them, and account for every row left out."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,20 +28,20 @@ def read(stage: Stage, sources: str | list[str] | None, want: Kind) -> Iterator[
             yield record
 
 
+def check(stage: Stage, want: Kind) -> None:
+    for sources in (stage.data, stage.val_data):
+        deque(read(stage, sources, want), maxlen=0)
+
+
 def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, counts: Counter[str]) -> Example:
     """A chat's rows, or a pair's two sides. Empty, with the reason counted, if it can teach nothing."""
     try:
         first = len(record.prompt) if pair else 0
-        sides = [
-            tokenizer.training_rows(record.prompt + answer, record.tools, max_len, first)
-            for answer in record.answers[: 1 + pair]
-        ]
+        chats = [record.prompt + answer for answer in record.answers[: 1 + pair]]
+        sides = [tokenizer.training_rows(messages, record.tools, max_len, first) for messages in chats]
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from None
-    kept = [
-        [Tokens(row.ids[:max_len], row.trained[:max_len]) for row in side if any(row.trained[:max_len])]
-        for side in sides
-    ]
+    kept = [[Tokens(ids[:max_len], on[:max_len]) for ids, on in side if any(on[:max_len])] for side in sides]
     problems = {
         "no prompt": not any(message["content"].strip() for message in record.prompt),
         "no answer": not all(sides),
@@ -52,10 +52,7 @@ def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, c
     if reason := next((reason for reason, found in problems.items() if found), None):
         counts[f"skipped ({reason})"] += 1
         return []
-    require(
-        not pair or len(kept[0]) == len(kept[1]) == 1,
-        f"{record.where}: this model's template allows a pair only one answer on each side",
-    )
+    require(not pair or sum(map(len, kept)) == 2, f"{record.where}: this model's template allows one answer a side")
     counts[f"cut at max_len {max_len}"] += sides != kept
     counts["with tools written out as text"] += bool(record.tools) and "tools" not in tokenizer.template
     return [row for side in kept for row in side]
@@ -64,7 +61,7 @@ def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, c
 def load(stage: Stage, want: Kind, tokenizer: ChatTokenizer, trained_before: set[str]) -> Split:
     """A prompt that any stage trains on is never used for validation."""
     counts: Counter[str] = Counter()
-    train, val, prompts, sample = [], [], set(trained_before), ""
+    train, val, prompts, sample = list[Example](), list[Example](), set(trained_before), ""
     for sources, fraction in [(stage.data, 0 if stage.val_data else stage.val_fraction), (stage.val_data, 1)]:
         for record in read(stage, sources, want):
             held_out = record.held_out(fraction) and record.key not in prompts
@@ -76,9 +73,7 @@ def load(stage: Stage, want: Kind, tokenizer: ChatTokenizer, trained_before: set
                 (val if held_out else train).append(example)
                 if not held_out:
                     prompts.add(record.key)
-    summary = ", ".join(
-        [f"{len(train)} to train on", f"{len(val)} held out", *(f"{n} {what}" for what, n in counts.items() if n)]
-    )
+    summary = f"{len(train)} to train on, {len(val)} held out" + "".join(f", {n} {why}" for why, n in (+counts).items())
     require(train, f"{stage.data} leaves nothing to learn from: {summary}" + ": lower val_fraction" * bool(val))
     note(f"{stage.data}: {summary}")
     return Split(Examples(train), Examples(val), sample, prompts)

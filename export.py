@@ -1,19 +1,18 @@
 """Write a model as a GGUF file for llama.cpp, with a Modelfile for Ollama beside it."""
 
 import json
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import gguf
-from torch import Tensor
 
 import checkpoint
 import cli
 import files
+import hf_config
 import runs
 from chat import ChatTokenizer
-from model import ModelConfig, rope_frequencies
+from model import ModelConfig, Transformer, rope_frequencies
 from tokenizer import PATTERN
 
 ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "qwen3_moe": "QWEN3MOE"}
@@ -38,9 +37,7 @@ def splitter(spec: dict) -> str:
     key = (*rules, *["ignore_merges"] * bool(spec["model"].get("ignore_merges")))
     plain = spec["model"]["type"] == "BPE" and (spec["normalizer"] or {"type": "NFC"})["type"] == "NFC"
     known = plain and steps[-1].get("type") == "ByteLevel" and key in SPLITTERS
-    cli.require(
-        known, "llama.cpp would split text differently: only GPT-2, SmolLM, Qwen and Llama 3 style tokenizers export"
-    )
+    cli.require(known, "llama.cpp would split text differently from this model's tokenizer: see docs/export.md")
     return SPLITTERS[key]
 
 
@@ -54,7 +51,7 @@ def write_shape(writer: gguf.GGUFWriter, c: ModelConfig) -> None:
     writer.add_key_length(c.head_dim)
     writer.add_value_length(c.head_dim)
     writer.add_layer_norm_rms_eps(c.rms_norm_eps)
-    writer.add_rope_freq_base(checkpoint.config_json(c)["rope_theta"])
+    writer.add_rope_freq_base(hf_config.to_json(c)["rope_theta"])
     if c.rope_scaling in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(c.rope_scaling))
         writer.add_rope_scaling_factor(c.rope_factor)
@@ -70,45 +67,37 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: ChatTokenizer, rows: int
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitter(spec))
     added = {token["id"]: kind.CONTROL if token["special"] else kind.USER_DEFINED for token in spec["added_tokens"]}
-    writer.add_token_list([tokenizer.bpe.id_to_token(i) if i < tokenizer.size else f"[PAD{i}]" for i in range(rows)])
+    writer.add_token_list(
+        [str(tokenizer.bpe.id_to_token(i)) if i < tokenizer.size else f"[PAD{i}]" for i in range(rows)]
+    )
     writer.add_token_types([added.get(i, kind.NORMAL if i < tokenizer.size else kind.UNUSED) for i in range(rows)])
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"]["merges"]]
     cli.require(merges, "llama.cpp cannot load a tokenizer without merges: train with a larger tokenizer.vocab_size")
     writer.add_token_merges(merges)
     bos = tokenizer.encode("")
     writer.add_add_bos_token(bool(bos))
-    writer.add_bos_token_id(
-        bos[0] if bos else tokenizer.control.get(tokenizer.names.get("bos_token", ""), tokenizer.eos)
-    )
-    first, *others = sorted(
-        tokenizer.stop_ids, key=lambda i: i != (tokenizer.turn_end if tokenizer.has_template else tokenizer.eos)
-    )
-    for add, token in zip(
-        [writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id], [first, *others], strict=False
-    ):
-        add(token)
+    writer.add_bos_token_id(tokenizer.control.get(tokenizer.names.get("bos_token", ""), [*bos, tokenizer.eos][0]))
+    stop_ids = sorted(tokenizer.stop_ids, key=lambda i: not tokenizer.has_template or i != tokenizer.turn_end)
+    for key, token in zip(["eos", "eot", "eom"], stop_ids, strict=False):
+        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
     if tokenizer.has_template:
         writer.add_chat_template(tokenizer.template)
 
 
-def write_weights(writer: gguf.GGUFWriter, weights: dict[str, Tensor], c: ModelConfig, family: str, dtype: str) -> None:
+def write_weights(writer: gguf.GGUFWriter, model: Transformer, family: str, dtype: str) -> None:
+    c = model.config
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[ARCHITECTURES[family]], c.num_hidden_layers)
     if c.rope_scaling == "llama3":
-        writer.add_tensor(
-            "rope_freqs.weight", (rope_frequencies(replace(c, rope_scaling="none")) / rope_frequencies(c)).numpy()
-        )
-    for name in list(weights):
-        weight = weights.pop(name)
+        slowdown = rope_frequencies(replace(c, rope_scaling="none")) / rope_frequencies(c)
+        writer.add_tensor("rope_freqs.weight", slowdown.numpy())
+    for name, parameter in model.named_parameters():
+        weight, name = parameter.detach(), name if name.startswith("lm_head") else f"model.{name}"
         if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbours
             weight = weight.view(-1, 2, c.head_dim // 2, c.hidden_size).transpose(1, 2).reshape(weight.shape)
         exact = weight.dim() == 1 or name.endswith("mlp.gate.weight")  # norms, biases and routers
-        kind = gguf.GGMLQuantizationType[
-            "F32" if exact else "F16" if dtype == "q8_0" and weight.size(-1) % 32 else dtype.upper()
-        ]
-        new_name = names.get_name(
-            name if name.startswith("lm_head") else f"model.{name}", try_suffixes=(".weight", ".bias")
-        )
-        writer.add_tensor(str(new_name), gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        stored = "f32" if exact else "f16" if dtype == "q8_0" and weight.size(-1) % 32 else dtype
+        kind, theirs = gguf.GGMLQuantizationType[stored.upper()], names.get_name(name, (".weight", ".bias"))
+        writer.add_tensor(str(theirs), gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
 
 
 def modelfile(gguf_name: str, tokenizer: ChatTokenizer, context: int) -> str:
@@ -117,25 +106,24 @@ def modelfile(gguf_name: str, tokenizer: ChatTokenizer, context: int) -> str:
     lines += [f'PARAMETER stop "{tokenizer.decode([token])}"' for token in tokenizer.stop_ids]
     if not tokenizer.has_template:
         return "\n".join([*lines, 'TEMPLATE """{{ .Prompt }}"""', ""])
-    system, user, answer, again = (
-        {"role": role, "content": f"\0{i}"} for i, role in enumerate(["system", "user", "assistant", "user"])
-    )
-    opening, rest = tokenizer.render([system, user, answer, again], [], True).split("\x001")
-    asked, answered, prompt = re.split("\0[23]", rest)
-    opening, bare = opening.replace("\x000", "{{ .System }}"), tokenizer.render([user], [], True).split("\x001")[0]
-    opening, bare = (text.removeprefix(tokenizer.decode(tokenizer.encode(""))) for text in (opening, bare))
-    template = (
-        f"{{{{ if .System }}}}{opening}{{{{ else }}}}{bare}{{{{ end }}}}{{{{ range $i, $m := .Messages }}}}"
-        f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{prompt}{{{{ else }}}}{asked}{{{{ end }}}}'
-        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{answered}{{{{ end }}}}{{{{ end }}}}'
-    )
-    return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
+    roles = ["system", "user", "assistant", "user"]
+    turns, bos = [{"role": role, "content": "\0"} for role in roles], tokenizer.decode(tokenizer.encode(""))
+    start, after_system, after_user, after_answer, prompt = tokenizer.render(turns, [], True).split("\0")
+    no_system = tokenizer.render(turns[1:2], [], True).split("\0")[0]
+    template = [
+        "{{ if .System }}" + start.removeprefix(bos) + "{{ .System }}" + after_system,
+        "{{ else }}" + no_system.removeprefix(bos) + "{{ end }}",
+        '{{ range $i, $m := .Messages }}{{ if eq .Role "user" }}{{ .Content }}',
+        "{{ if eq (len (slice $.Messages $i)) 1 }}" + prompt + "{{ else }}" + after_user + "{{ end }}",
+        '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_answer + "{{ end }}{{ end }}",
+    ]
+    return "\n".join([*lines, 'TEMPLATE """' + "".join(template) + '"""', ""])
 
 
 def export(name: str, path: Path, dtype: str) -> None:
     folder = checkpoint.find(name)
     c, tokenizer = checkpoint.read_config(folder), checkpoint.load_tokenizer(folder)
-    family = checkpoint.config_json(c)["model_type"]
+    family = hf_config.to_json(c)["model_type"]
     obstacles = {
         "it needs experts in every layer or in none (mlp_only_layers)": c.num_experts and c.mlp_only_layers,
         "it always renormalises the experts' weights (norm_topk_prob)": c.num_experts and not c.norm_topk_prob,
@@ -153,9 +141,7 @@ def export(name: str, path: Path, dtype: str) -> None:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
         write_shape(writer, c)
         write_tokenizer(writer, tokenizer, c.vocab_size)
-        write_weights(
-            writer, {k: v.detach() for k, v in checkpoint.load_model(folder, c).named_parameters()}, c, family, dtype
-        )
+        write_weights(writer, checkpoint.load_model(folder, c), family, dtype)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -166,13 +152,9 @@ def export(name: str, path: Path, dtype: str) -> None:
 
 def main() -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument(
-        "--model", help="a model folder, adapter folder or Hub id; by default the newest stage under ./out"
-    )
+    parser.add_argument("--model", help="a model, adapter or Hub id; by default the newest stage under ./out")
     parser.add_argument("--gguf", required=True, type=Path, help="the file to write")
-    parser.add_argument(
-        "--dtype", type=str.lower, choices=["f32", "f16", "q8_0"], default="f16", help="of the matrices"
-    )
+    parser.add_argument("--dtype", type=str.lower, choices=["f32", "f16", "q8_0"], default="f16", help="of weights")
     args = parser.parse_args()
     cli.require(args.gguf.suffix.lower() == ".gguf", f"--gguf {args.gguf} must end in .gguf")
     export(args.model or runs.newest(), args.gguf, args.dtype)

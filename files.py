@@ -31,7 +31,7 @@ class Number(float):
 
 
 def format_of(source: str) -> str:
-    return Path(source.lower().removesuffix(".gz")).suffix
+    return Path(source.lower().removesuffix(".gz")).suffix.replace(".ndjson", ".jsonl")
 
 
 def has_rows(source: str) -> bool:
@@ -98,6 +98,14 @@ def write(path: Path, content: str | dict[str, Any]) -> None:
         partial.write_bytes((content if isinstance(content, str) else json.dumps(content, indent=2)).encode())
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing."""
+    try:
+        return json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
 @contextmanager
 def open_text(path: str, encoding: str = "utf-8") -> Iterator[TextIO]:
     """Without its BOM, and with \\n for every line ending."""
@@ -106,9 +114,7 @@ def open_text(path: str, encoding: str = "utf-8") -> Iterator[TextIO]:
         with opener(path, "rt", encoding="utf-8-sig" if re.fullmatch("(?i)utf.?8", encoding) else encoding) as file:
             yield file
     except UnicodeError:
-        raise UserError(
-            f"{path} is not {encoding.upper()}: save it as UTF-8, or set `encoding` to what it is"
-        ) from None
+        raise UserError(f"{path} is not {encoding.upper()}: save it as UTF-8, or set `encoding`") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {error}") from None
     except LookupError as error:

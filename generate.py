@@ -1,18 +1,16 @@
 """Sample from a model: one prompt, a file of prompts, or a chat."""
 
 import argparse
-import json
 import sys
 import time
 from dataclasses import fields, replace
 from pathlib import Path
 
-import checkpoint
 import cli
 import files
 import loading
 import runs
-from decode import Decoder, Sampling
+from decode import Decoder, Reply, Sampling
 from records import Message
 
 
@@ -23,33 +21,30 @@ def parse() -> argparse.Namespace:
     source.add_argument("--prompt", type=cli.text, help="the text to answer; by default a sample kept with the model")
     source.add_argument("--prompts", help="a file with a prompt on each line")
     source.add_argument("--chat", action="store_true", help="talk, a line at a time; Ctrl-D ends")
-    parser.add_argument("--system", type=cli.text, help="a system turn to put first")
-    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    parser.add_argument("--json", action="store_true", help="print an object for each reply")
-    parser.add_argument("--temperature", type=float, default=default.temperature, help="0 is greedy")
-    parser.add_argument("--top_k", type=int, default=default.top_k, help="keep the k likeliest tokens; 0 is off")
-    parser.add_argument(
-        "--top_p", type=float, default=default.top_p, help="keep the fewest that reach this probability"
-    )
-    parser.add_argument(
-        "--repetition_penalty", type=float, default=default.repetition_penalty, help="above 1 discourages repeats"
-    )
-    parser.add_argument("--max_new_tokens", type=int, default=default.max_new_tokens, help="the longest reply")
-    parser.add_argument(
-        "--stop", type=cli.text, action="append", default=[], help="end before this text; may be repeated"
-    )
-    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
-    parser.add_argument("--batch_size", type=int, default=16, help="prompts decoded together")
-    parser.add_argument("--compile", **cli.SWITCH, default=False, help="use torch.compile; it needs a C++ compiler")
-    parser.add_argument(
-        "--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text"
-    )
+    add = parser.add_argument
+    add("--system", type=cli.text, help="a system turn to put first")
+    add("--raw", action="store_true", help="continue the text, with no chat template")
+    add("--json", action="store_true", help="print an object for each reply")
+    add("--temperature", type=float, default=default.temperature, help="0 is greedy")
+    add("--top_k", type=int, default=default.top_k, help="keep the k likeliest tokens; 0 is off")
+    add("--top_p", type=float, default=default.top_p, help="keep the fewest tokens that reach this probability")
+    add("--repetition_penalty", type=float, default=default.repetition_penalty, help="above 1 discourages repeats")
+    add("--max_new_tokens", type=cli.count, default=default.max_new_tokens, help="the longest reply")
+    add("--stop", type=cli.text, action="append", default=[], help="end before this text; may be repeated")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--batch_size", type=cli.count, default=16, help="prompts decoded together")
+    add("--compile", **cli.SWITCH, default=False, help="use torch.compile; it needs a C++ compiler")
+    add("--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text")
     return parser.parse_args()
 
 
 def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args: argparse.Namespace) -> str:
     """Print the replies, as they come if there is only one, and return the last."""
-    live, started, replies = len(prompts) == 1 and not args.json, time.perf_counter(), {}
+    decoder.check(prompts)
+    if decoder.compiled and not decoder.cache:
+        cli.note("compiling: a minute the first time, then seconds")
+        next(decoder.stream(prompts[: args.batch_size], sampling))
+    live, started, replies = len(prompts) == 1 and not args.json, time.perf_counter(), dict[Reply, None]()
     for i in range(0, len(prompts), args.batch_size):
         seeded = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + i)
         for reply, text in decoder.stream(prompts[i : i + args.batch_size], seeded):
@@ -57,13 +52,10 @@ def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args:
             print(text if live else "", end="", flush=True)
     speed = sum(len(reply.ids) for reply in replies) / (time.perf_counter() - started)
     for reply in replies:
-        result = {
-            "text": reply.text,
-            "ids": reply.ids,
-            "finish_reason": reply.finish_reason,
-            "tokens_per_second": speed,
-        }
-        print(json.dumps(result, ensure_ascii=False) if args.json else "" if live else reply.text + "\n", flush=True)
+        if args.json:
+            cli.print_json(text=reply.text, ids=reply.ids, finish_reason=reply.finish_reason, tokens_per_second=speed)
+        else:
+            print("" if live else reply.text + "\n", flush=True)
         if reply.finish_reason == "length":
             full = len(reply.tokens) == decoder.context
             cli.note(f"[cut short by {f'the context of {decoder.context} tokens' if full else '--max_new_tokens'}]")
@@ -71,9 +63,12 @@ def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args:
 
 
 def chat(decoder: Decoder, messages: list[Message], sampling: Sampling, args: argparse.Namespace) -> None:
-    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):  # type: ignore[func-returns-value]
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
         if line.strip():
-            turns = [*messages, {"role": "user", "content": line.strip()}]
+            turns = [*messages, {"role": "user", "content": line.strip("\ufeff \r\n")}]
             try:
                 text = answer(decoder, [decoder.fit(turns, sampling.max_new_tokens)], sampling, args)
                 messages = [*turns, {"role": "assistant", "content": text}]
@@ -84,19 +79,20 @@ def chat(decoder: Decoder, messages: list[Message], sampling: Sampling, args: ar
 def main() -> None:
     args = parse()
     sampling = Sampling(**{setting.name: getattr(args, setting.name) for setting in fields(Sampling)})
-    cli.require(args.batch_size > 0, "--batch_size must be 1 or more")
     cli.require(not (args.chat and args.raw), "--chat needs the chat template, which --raw skips")
     name = args.model or runs.newest()
     if args.prompts:
         texts = files.read_lines(args.prompts)
         cli.require(texts, f"{args.prompts} holds no prompt")
     elif args.prompt is None and not args.chat:
-        texts = [checkpoint.read_json(Path(name, runs.RECORD)).get("sample", "Tell me a short story.")]
+        texts = [files.read_json(Path(name, runs.RECORD)).get("sample", "Tell me a short story.")]
         cli.note(f"> {texts[0]}")
     else:
-        texts = [args.prompt]
-    model, tokenizer = loading.load(name, args, alone=len(texts) == 1)
+        texts = [args.prompt or ""]
+    model, tokenizer = loading.load(name, args, len(texts) == 1, args.compile)
     decoder = Decoder(model, tokenizer, args.compile, args.speculate)
+    longest = max(map(len, texts))  # no token is 256 characters long, so this need not be tokenized to be refused
+    cli.require(longest < 256 * decoder.context, f"a prompt of {longest:,} characters cannot fit the context")
     system = [{"role": "system", "content": args.system}] if args.system else []
     if args.chat:
         chat(decoder, system, sampling, args)
@@ -104,9 +100,8 @@ def main() -> None:
         cli.require(not system, "--system needs a chat template")
         answer(decoder, [tokenizer.encode(text) for text in texts], sampling, args)
     else:
-        answer(
-            decoder, [tokenizer.prompt([*system, {"role": "user", "content": text}]) for text in texts], sampling, args
-        )
+        chats = [[*system, {"role": "user", "content": text}] for text in texts]
+        answer(decoder, [tokenizer.prompt(messages) for messages in chats], sampling, args)
 
 
 if __name__ == "__main__":

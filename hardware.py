@@ -1,21 +1,25 @@
 """What suits this machine: the device, the precision, the micro-batch and the matrix kernels."""
 
 import ctypes
+import os
 import platform
+import shutil
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cli import UserError
+from cli import UserError, require
 from model import Linear, ModelConfig, Transformer
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 CPU_BF16 = ONEDNN and torch.cpu._is_avx512_bf16_supported()  # elsewhere bf16 products are 8 times slower
 
 
-def pick_device(name: str = "auto", index: int = 0) -> torch.device:
+def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> torch.device:
+    compilers = [os.environ.get("CXX", "g++"), "clang++", "cl"]
+    require(not compile or any(map(shutil.which, compilers)), "compile needs a C++ compiler: install one")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -24,6 +28,7 @@ def pick_device(name: str = "auto", index: int = 0) -> torch.device:
         raise UserError(f"device {name} is not available here: use auto, cpu, cuda or mps") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")  # it keeps a kernel for each shape that it meets
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Have malloc reuse what tensors free. Getting fresh pages from the kernel can be a third of a step.
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
@@ -42,12 +47,22 @@ def pick_dtype(name: str, device: torch.device, config: ModelConfig, decoding: b
     return torch.float32
 
 
+def narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert a weight. Tuning moves most weights by less than half a bf16 step, so rounding to the nearest would
+    put them back. Dithered, each rounds up in proportion to how far it moved, and the change survives on average."""
+    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16) or weight.dim() < 2:
+        return weight.to(dtype)
+    rows, columns = (torch.arange(n, device=weight.device) for n in weight.shape[-2:])
+    dither = (rows[:, None] * 49471).short() + (columns * 40503).short()  # spread evenly over 16 bits
+    return (weight.view(torch.int32) + dither).add_(2**15).bitwise_right_shift_(16).short().view(dtype)
+
+
 def micro_tokens(device: torch.device, config: ModelConfig) -> int:
     """Enough tokens to keep the device busy, in under 1 GB of activations or a third of a GPU's memory."""
     per_token = 100 * config.num_hidden_layers * config.hidden_size + 8 * config.vocab_size  # bytes, roughly
     if device.type == "cuda":
         return max(256, min(32768, torch.cuda.get_device_properties(device).total_memory // 3 // per_token))
-    return max(256, min(4096, 2**30 // per_token))
+    return max(256, min(4096, 900_000_000 // per_token))
 
 
 def convolved(layer: Linear, x: Tensor) -> Tensor:
@@ -60,8 +75,11 @@ def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtyp
     """Frozen matrices go to `dtype` once, where autocast would convert them at every use."""
     for weight in model.parameters():
         if not weight.requires_grad and weight.dim() > 1:
-            weight.data = weight.data.to(dtype)
+            weight.data = narrow(weight.data, dtype)
     model.to(device)
+    for name, norm in model.named_modules():  # likewise a norm's output, which several layers read and keep
+        if name.endswith("layernorm") and dtype != torch.float32:
+            norm.register_forward_hook(lambda _, __, output: output.to(dtype))
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
         for layer in model.modules():
             if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:

@@ -24,11 +24,13 @@ def add_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument("--rope_factor", type=float, help="to this many times its length")
 
 
-def load(name: str, args: argparse.Namespace, alone: bool = True) -> tuple[Transformer, ChatTokenizer]:
+def load(
+    name: str, args: argparse.Namespace, alone: bool = True, compile: bool = False
+) -> tuple[Transformer, ChatTokenizer]:
     """`alone` says that one prompt is decoded at a time."""
     require(args.rope_factor is None or 1 <= args.rope_factor <= 1024, "--rope_factor must be from 1 to 1024")
-    folder, device = checkpoint.find(name), hardware.pick_device(args.device)
+    folder, device = checkpoint.find(name), hardware.pick_device(args.device, compile=compile)
     config = checkpoint.read_config(folder, {k: v for k, v in vars(args).items() if k.startswith("rope_") and v})
     tokenizer = checkpoint.load_tokenizer(folder)
     model = checkpoint.load_model(folder, config, hardware.pick_dtype(args.dtype, device, config, alone))
-    return hardware.prepare_inference(model, device, getattr(args, "compile", False)), tokenizer
+    return hardware.prepare_inference(model, device, compile), tokenizer

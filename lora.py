@@ -1,6 +1,7 @@
 """LoRA: freeze W, and learn W + (alpha / r) B A, where A and B are thin. Tensors are named as PEFT names them."""
 
 import math
+import re
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from cli import require
+from hardware import narrow
 from model import ExpertLinear, Linear, Transformer
 
 ROWS = ".token_adapter.trainable_tokens_delta"
@@ -49,9 +51,7 @@ def wrap(
     model.requires_grad_(False)
     layers = {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
     known = sorted({name.rpartition(".")[2] for name in layers})
-    chosen = (
-        known if targets == "all-linear" else targets.replace(",", " ").split() if isinstance(targets, str) else targets
-    )
+    chosen = known if targets == "all-linear" else re.findall(r"\w+", str(targets))  # a list, or names with commas
     require(chosen and set(chosen) <= set(known), f"lora.targets is {targets}, but the layers are {', '.join(known)}")
     for name, layer in layers.items():
         if name.rpartition(".")[2] in chosen:
@@ -77,8 +77,7 @@ def merge(
         weights[name] = weight = adapter.pop(name, weight).type_as(weight)  # PEFT may store a layer whole
         if f"{layer}.lora_A.weight" in adapter and f"{layer}.lora_B.weight" in adapter:
             a, b = adapter.pop(f"{layer}.lora_A.weight"), adapter.pop(f"{layer}.lora_B.weight")
-            weights[name] = (weight.float() + scale * b.float() @ a.float()).type_as(weight)
+            weights[name] = narrow(weight.float() + scale * b @ a, weight.dtype)
         if layer + ROWS in adapter:
-            weights[name] = weight.index_copy(
-                0, torch.tensor(new_tokens[layer]), adapter.pop(layer + ROWS).type_as(weight)
-            )
+            rows = adapter.pop(layer + ROWS).type_as(weight)
+            weights[name] = weight.index_copy(0, torch.tensor(new_tokens[layer]), rows)

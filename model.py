@@ -201,7 +201,7 @@ class ExpertLinear(nn.Module):
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         aligned = self.weight.size(1) % 8 == self.weight.size(2) % 8 == 0
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-        if aligned and (x.is_cpu or (x.is_cuda and dtype == torch.bfloat16)):
+        if aligned and (dtype == torch.bfloat16 and not x.is_mps or x.is_cpu and not torch.compiler.is_compiling()):
             return F.grouped_mm(x.to(dtype), self.weight.to(dtype).mT, offs=ends)
         return torch.cat(list(map(F.linear, x.tensor_split(ends[:-1].tolist()), self.weight)))
 
@@ -270,7 +270,7 @@ class Block(nn.Module):
 
 class Transformer(nn.Module):
     frequencies: Tensor
-    recompute = False  # activation checkpointing: keep each block's input, and redo the rest going backward
+    recompute = 0  # activation checkpointing: this many blocks keep only their input, and run again going backward
 
     def __init__(self, c: ModelConfig) -> None:
         super().__init__()
@@ -311,7 +311,7 @@ class Transformer(nn.Module):
         rope, routings = (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)), []
         for i, block in enumerate(self.layers):
             inputs = (x, rope, positions, sight, cache[i] if cache else None)
-            x, routing = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
+            x, routing = checkpoint(block, *inputs, use_reentrant=False) if i < self.recompute else block(*inputs)
             routings += [] if routing is None else [routing]
         return self.norm(x), torch.stack(routings) if routings else None
 
@@ -329,7 +329,8 @@ class Transformer(nn.Module):
             hidden, routing = self(ids, positions, sight)
             hidden, targets = hidden[0].index_select(0, edges[0]), ids[0, edges[1]]
         rows = 2 ** (23 if ids.is_cpu else 29) // self.config.vocab_size  # logits are large: make a few at a time
-        head = partial(checkpoint, self.cross_entropy, use_reentrant=False) if self.recompute else self.cross_entropy
+        lean = self.recompute == len(self.layers)
+        head = partial(checkpoint, self.cross_entropy, use_reentrant=False) if lean else self.cross_entropy
         return torch.cat(list(map(head, hidden.split(rows), targets.split(rows)))), routing
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:

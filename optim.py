@@ -43,8 +43,8 @@ class Optimizer:
         self.grad = torch.zeros(sum(sizes), device=model.frequencies.device)
         self.groups, self.state = [], dict[str, Tensor]()
         for (key, group), grad in zip(groups.items(), self.grad.split(sizes), strict=True):
-            for weight, view in zip(group, split_like(grad, group), strict=True):
-                weight.grad = view
+            for member, view in zip(group, split_like(grad, group), strict=True):
+                member.grad = view
             moments = self.state[f"moments.{key}"] = grad.new_zeros(2 if isinstance(key, str) else 1, len(grad))
             self.groups.append((key, group, grad, moments, [split_like(flat, group) for flat in (grad, *moments)]))
         self.count = self.state["count"] = self.grad.new_zeros(())
@@ -58,10 +58,9 @@ class Optimizer:
                 torch._foreach_mul_(group, 1 - lr * self.stage.weight_decay)
             if isinstance(key, str):  # torch.optim.AdamW's kernel, without the second that importing it takes
                 rate = lr * self.embedding_gain if key == "embedding" else lr
-                options = {"lr": rate, "beta1": momentum, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
-                torch._fused_adamw_(
-                    group, *views, [], [self.count] * len(group), amsgrad=False, maximize=False, **options
-                )
+                options: dict = {"lr": rate, "beta1": momentum, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+                tensors = (group, *views, [], [self.count] * len(group))
+                torch._fused_adamw_(*tensors, amsgrad=False, maximize=False, **options)
             else:
                 nesterov = grad.lerp(moments[0].lerp_(grad, 1 - momentum), momentum)
                 updates = orthogonalise(nesterov.view(-1, *key[-2:]).to(self.dtype)).float().reshape(-1, *key)

@@ -6,25 +6,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 
-import filelock
 import torch
-import torch.distributed as dist
 
 import checkpoint
-import config as settings
 import examples
 import files
 import hardware
+import hf_config
 import lora
+import ranks
 import report
 import runs
-from cli import RANK, WORLD, UserError, note, require
-from config import Config, Stage, Tuning
+from cli import RANK, UserError, note, require
+from config import Config, Tuning
 from model import Transformer
 from trainer import Start, Task, Trainer, count_steps
 
@@ -32,65 +30,58 @@ Prepare = Callable[[Config, Start | None], Task]  # from the settings and the mo
 
 
 def run(stages: dict[str, Prepare], description: str | None) -> None:
-    """The last of `stages` is the script's own."""
+    """The last of `stages` is the script's own. Earlier ones run first, if they have data and are not finished."""
     own = list(stages)[-1]
-    name, in_file, given = settings.parse(sys.argv[1:], description)
-    asked = settings.resolve(in_file, given)
-    out = Path(asked.out or f"out/{Path(name).stem or 'run'}").expanduser()
-    remembered = runs.remembered_flags(out, in_file, forget=own if asked.overwrite else None)
-    for stage in stages:  # a new length replaces a remembered one, however it was given
-        if given.keys() & (lengths := {f"{stage}.steps", f"{stage}.epochs"}):
-            remembered = {key: value for key, value in remembered.items() if key not in lengths}
-    flags = remembered | given
-    config = settings.resolve(in_file, flags, {"out": str(out)})
-    require(getattr(config, own).data, f"there is nothing to train on: give --{own}.data")
-    todo = [stage for stage in stages if getattr(config, stage).data]
-    require(config.init or "pretrain" in todo, "there is no model to start from: give --init or --pretrain.data")
-    if recalled := [f"--{key} {value}" for key, value in remembered.items() if key not in given]:
-        note(f"remembered from {out}: {' '.join(recalled)}")
-    device = hardware.pick_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
-
+    command = runs.Command(sys.argv[1:], own, description)
+    config = command.config
+    stages = {name: stage_task for name, stage_task in stages.items() if getattr(config, name).data}
+    require(own in stages, f"there is nothing to train on: give --{own}.data")
+    require(config.init or "pretrain" in stages, "there is no model to start from: give --init or --pretrain.data")
+    device = hardware.pick_device(config.device, int(os.environ.get("LOCAL_RANK", 0)), config.compile)
     if config.dry_run:
-        return preview(config, {stage: stages[stage] for stage in todo})
-
-    with exclusive(out, device):
-        with leader_first():
-            for stage in todo[1:]:  # a broken row should not wait until an earlier stage has trained
-                if not runs.is_finished(out / runs.FOLDERS[stage]):
-                    section = getattr(config, stage)
-                    for sources in (section.data, section.val_data):
-                        sum(1 for _ in examples.read(section, sources, "pair" if stage == "dpo" else "chat"))
+        return preview(config, stages)
+    with ranks.joined(Path(config.out), device):
+        with ranks.leader_first():
+            for name in list(stages)[1:]:  # a broken row should not wait until an earlier stage has trained
+                if not runs.is_finished(Path(config.out, runs.FOLDERS[name])):
+                    examples.check(getattr(config, name), "pair" if name == "dpo" else "chat")
         start = config.init
-        for stage in todo:
-            with leader_first():
-                folder = runs.StageFolder(config, stage, start)
-                retrain = config.overwrite and stage == own and (folder.finished or bool(folder.changes()))
-                if not retrain:
-                    folder.refuse_changes(name, flags)
-                resume, done = folder.resumable and not retrain, folder.finished and not retrain
-                task = None if done else prepare(config, stage, stages[stage], open_start(config, start))
-            if task:
-                with enough_memory(stage):
-                    trainer = Trainer(build(config, task, stage, start), task, config, getattr(config, stage), device)
-                    if RANK == 0:
-                        runs.remember_flags(out, in_file, flags)
-                    if RANK == 0 and not resume:
-                        folder.restart()
-                    note(f"{stage}: from {start or 'random weights'}, on {device} in {str(trainer.dtype)[6:]}")
-                    trainer.train(folder.path, resume)
-                if RANK == 0:
-                    save(trainer, folder)
-                del trainer, task
-            else:
-                note(f"{stage}: {folder.path} is already finished" + "; --overwrite true retrains it" * (stage == own))
-            start = str(folder.path)
+        for name, stage_task in stages.items():
+            start = run_stage(command, name, stage_task, start, device, config.overwrite and name == own)
+
+
+def run_stage(
+    command: runs.Command, name: str, stage_task: Prepare, start: str | None, device: torch.device, overwrite: bool
+) -> str:
+    config = command.config
+    with ranks.leader_first():
+        folder = runs.StageFolder(config, name, start)
+        if (changes := folder.changes()) and not overwrite:
+            advice = f"Undo that, choose another --out, or retrain it with: {command.to_retrain(name)}"
+            raise UserError(f"{folder.path} does not match this command: {'; '.join(changes)}. {advice}")
+        if folder.finished and not overwrite:
+            note(f"{name}: {folder.path} is already finished")
+            return str(folder.path)
+        resume = folder.resumable and not changes  # with --overwrite too: that is the same command run again
+        task = prepare(config, name, stage_task, open_start(config, start))
+    with enough_memory(name):
+        trainer = Trainer(build(config, task, name, start), task, config, getattr(config, name), device)
+        if RANK == 0:
+            command.remember()
+        if RANK == 0 and not resume:
+            folder.restart()
+        note(f"{name}: {trainer.steps} steps from {start or 'random weights'}, on {device} in {trainer.dtype}")
+        trainer.train(folder.path, resume)
+    if RANK == 0:
+        save(trainer, folder)
+    return str(folder.path)
 
 
 def open_start(config: Config, name: str | None) -> Start | None:
     if name is None:
         return None
-    folder, unsaved = checkpoint.find(name), ("attention", "residual_dropout", "capacity_factor")
-    changes = {key: value for key, value in config.model.items() if name == config.init or key in unsaved}
+    folder = checkpoint.find(name)
+    changes = {key: value for key, value in config.model.items() if name == config.init or key in hf_config.UNSAVED}
     prompts = (folder / runs.PROMPTS).read_text().split() if (folder / runs.PROMPTS).exists() else []
     return Start(checkpoint.read_config(folder, changes), checkpoint.load_tokenizer(folder), set(prompts))
 
@@ -102,40 +93,32 @@ def prepare(config: Config, name: str, stage_task: Prepare, start: Start | None)
     stage.max_len = stage.max_len or context or 256
     stage.optimizer = stage.optimizer or ("adamw" if start else "muon")
     if stage.lr is None:
-        stage.lr = (4e-3 if not start else 3e-4 if rank(stage) else 3e-5) / (10 if name == "dpo" else 1)
+        stage.lr = (4e-3 if not start else 3e-4 if stage.uses_lora else 3e-5) / (10 if name == "dpo" else 1)
     task = stage_task(config, start)
+    task.sample = stage.sample_prompt or task.sample
     if stage.max_len > task.model.max_position_embeddings:
         note(f"{name}: the context grows from {task.model.max_position_embeddings} to {stage.max_len} tokens")
         task.model.max_position_embeddings = stage.max_len
     return task
 
 
-def rank(stage: Stage) -> int:
-    return stage.lora.r if isinstance(stage, Tuning) else 0
-
-
 def build(config: Config, task: Task, name: str, start: str | None) -> Transformer:
     torch.manual_seed(config.seed)
     model = checkpoint.load_model(checkpoint.find(start), task.model) if start else Transformer(task.model).initialise()
-    add_lora(model, task, getattr(config, name))
-    return model
-
-
-def add_lora(model: Transformer, task: Task, stage: Stage) -> None:
-    if isinstance(stage, Tuning) and stage.lora.r:
+    if (stage := getattr(config, name)).uses_lora:
         tokenizer = task.tokenizer
         markup = {*tokenizer.prompt([{"role": "user", "content": "?"}]), tokenizer.turn_end} & tokenizer.special
         lora.wrap(model, **asdict(stage.lora), new_tokens=[] if tokenizer.knows_chat else sorted(markup))
+    return model
 
 
 def save(trainer: Trainer, folder: runs.StageFolder) -> None:
     model, task, stage = trainer.model, trainer.task, trainer.stage
-    if isinstance(stage, Tuning) and stage.lora.r:  # merged into the start's exact weights, as anyone loading it would
-        checkpoint.save_adapter(
-            folder.path / "adapter", model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha
-        )
+    if isinstance(stage, Tuning) and stage.uses_lora:  # merged into the start's exact weights, as any loader would
+        adapter = folder.path / "adapter"
+        checkpoint.save_adapter(adapter, model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha)
         del trainer.model, trainer.optimizer, model
-        model = checkpoint.load_model(folder.path / "adapter", task.model)
+        model = checkpoint.load_model(adapter, task.model)
     checkpoint.save_model(folder.path, model.cpu(), task.tokenizer, chat=isinstance(stage, Tuning))
     if task.prompts:
         files.write(folder.path / runs.PROMPTS, "\n".join(sorted(task.prompts)))
@@ -153,52 +136,20 @@ def preview(config: Config, stages: dict[str, Prepare]) -> None:
                 start = open_start(config, str(out / runs.FOLDERS[name]))
                 continue
             task, stage = prepare(config, name, stage_task, start), getattr(config, name)
-            start, model = Start(task.model, task.tokenizer, task.prompts), Transformer(task.model)
-            total = sum(weight.numel() for weight in model.parameters())
-            add_lora(model, task, stage)
-            trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-            print(
-                f"{name}: {count_steps(stage, len(task.train))} steps of {stage.batch_size}, {total:,} parameters, {trained:,} trained"
-            )
+            start, steps = Start(task.model, task.tokenizer, task.prompts), count_steps(stage, len(task.train))
+            with torch.device("meta"):
+                total = sum(weight.numel() for weight in Transformer(task.model).parameters())
+                trained = sum(w.numel() for w in build(config, task, name, None).parameters() if w.requires_grad)
+            print(f"{name}: {steps} steps of {stage.batch_size}, {total:,} parameters, {trained:,} trained")
             print(task.train.describe(task.tokenizer))
 
 
 @contextmanager
-def exclusive(out: Path, device: torch.device) -> Iterator[None]:
-    """One command at a time writes to a run's folder. Under torchrun, its ranks meet here."""
-    with ExitStack() as stack:
-        if RANK == 0:
-            try:
-                stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise UserError(f"another run is writing to {out}: wait for it, or choose another --out") from None
-        if WORLD > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
-            stack.callback(dist.destroy_process_group)
-        yield
-
-
-@contextmanager
-def leader_first() -> Iterator[None]:
-    """Rank 0 makes the files that the others then find."""
-    if RANK > 0:
-        dist.barrier()
-    yield
-    if WORLD > 1:
-        for _ in range(1 + (RANK == 0)):
-            dist.barrier()
-
-
-@contextmanager
-def enough_memory(stage: str) -> Iterator[None]:
+def enough_memory(name: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search(
-            "out of memory|allocate memory|not enough memory", str(error)
-        ):
+        if not re.search("MemoryError|out of memory|allocate memory|not enough memory", repr(error)):
             raise
-        lower = f"lower {stage}.micro_tokens or {stage}.max_len, or set {stage}.activation_checkpointing"
-        raise UserError(
-            f"out of memory: {lower}; if the weights alone do not fit, use LoRA or a smaller model"
-        ) from None
+        advice = f"lower {name}.micro_tokens or {name}.max_len, or set {name}.activation_checkpointing"
+        raise UserError(f"out of memory: {advice}; if the weights alone do not fit, use a smaller model") from None

@@ -32,9 +32,7 @@ def pretraining(config: Config, start: Start | None) -> Task:
     model, tokenizer, _ = start or new_start(config, cache)
     train, val = corpus.tokenize(stage, tokenizer, cache)
     cli.require(len(train) > 1, f"{stage.data} has no text to train on ({len(val)} tokens are held out)")
-    cli.note(
-        f"{stage.data}: {len(train):,} tokens to train on, {len(val):,} held out, {tokenizer.size:,} in the vocabulary"
-    )
+    cli.note(f"{stage.data}: {len(train):,} tokens to train on, {len(val):,} held out, vocabulary {tokenizer.size:,}")
     length = min(stage.max_len or 0, len(train) - 1)
     opening = tokenizer.decode([token for token in train[:8].tolist() if token not in tokenizer.special])
     sample = opening.strip("\ufffd").rsplit(" ", 1)[0]

@@ -14,7 +14,7 @@ from cli import UserError, require
 
 Message = dict[str, Any]  # role, content and perhaps tool_calls, as chat templates expect them
 Kind = Literal["text", "chat", "pair", "choice"]
-# Our name for each thing, and the other names that it goes by, best first.
+# Our name for each thing, and the other names that it goes by.
 COLUMNS = {
     "messages": ["conversations", "conversation"],
     "prompt": ["instruction", "question", "query"],
@@ -99,12 +99,14 @@ def renamed(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 
 def known_columns(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     row = renamed(row, names)
-    spellings = {ours: [name for name in [ours, *others] if name in row] for ours, others in COLUMNS.items()}
-    return {
-        ours: next((row[n] for n in found if row[n] not in (None, "")), "")
-        for ours, found in spellings.items()
-        if found
-    }
+    known: dict[str, Any] = {}
+    for ours, others in COLUMNS.items():
+        found = [name for name in [ours, *others] if name in row]
+        found = [name for name in found if name in names.values()] or found
+        filled = [row[name] for name in found if row[name] not in (None, "")] or [""]
+        require(filled.count(filled[0]) == len(filled), f"{found} could each be the {ours}: pick one with `rename`")
+        known |= {ours: filled[0]} if found else {}
+    return known
 
 
 def structured(value: Any) -> Any:
@@ -164,10 +166,8 @@ def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> 
     if "text" in row and (want == "text" or not (answered or paired)):
         return Record("text", text_of(row["text"]))
     asked = row.keys() & {"messages", "prompt", "input"}
-    require(
-        paired or (asked and (answered or "choices" in row)),
-        f"no known shape has the columns {list(raw)}: map yours with `rename`",
-    )
+    complete = paired or (asked and (answered or "choices" in row))
+    require(complete, f"no known shape has the columns {list(raw)}: map yours with `rename`")
 
     chat = [message(turn, names) for turn in structured(row.get("messages")) or []]
     if not chat:
@@ -187,28 +187,22 @@ def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> 
 
     if paired:
         sides = [row["chosen"], row["rejected"]]
-        if not chat and all(isinstance(side, str) and not side.lstrip().startswith("Human:") for side in sides):
-            opening = re.sub(r"\s\S*\Z", "", os.path.commonprefix(sides))  # TRL's implicit prompt
+        if not asked and all(isinstance(side, str) and not side.lstrip().startswith("Human:") for side in sides):
+            opening = os.path.commonprefix(sides).rsplit(" ", 1)[0]  # TRL's implicit prompt
             chat, sides = turns(opening, "user", names), [side[len(opening) :] for side in sides]
         chosen, rejected = map(whole, sides)
         shared = len(os.path.commonprefix([[repr(m) for m in side[:-1]] for side in (chosen, rejected)]))
-        require(
-            chosen[shared]["role"] == rejected[shared]["role"] == "assistant",
-            "chosen and rejected must answer the same prompt",
-        )
+        same_prompt = chosen[shared]["role"] == rejected[shared]["role"] == "assistant"
+        require(same_prompt, "chosen and rejected must answer the same prompt")
         return Record("pair", "", chosen[:shared], [chosen[shared:], rejected[shared:]], tools)
     if "choices" in row:
         choices, gold = structured(row["choices"]), text_of(row.get("gold", row.get("answer"))).strip()
         index = int(gold) if gold.isdigit() else "ABCDEFGHIJ".find(gold.upper() or "?")
-        require(
-            isinstance(choices, list) and 0 <= index < len(choices), "`gold` must be an index into the list `choices`"
-        )
-        return Record(
-            "choice", "", whole(None), [turns(choice, "assistant", names) for choice in choices], tools, index
-        )
-    answer = None if row.get("messages") and chat[-1]["role"] == "assistant" else row.get("answer")
-    several = isinstance(answer, list) and answer and "answers" in renamed(raw, names)
-    full = whole(answer[0] if several else answer)  # type: ignore[index]
+        require(isinstance(choices, list) and 0 <= index < len(choices), "`gold` must index the list `choices`")
+        return Record("choice", "", whole(None), [turns(c, "assistant", names) for c in choices], tools, index)
+    given: Any = None if row.get("messages") and chat[-1]["role"] == "assistant" else row.get("answer")
+    best, *others = given if isinstance(given, list) and given and "answers" in renamed(raw, names) else [given]
+    full = whole(best)
     last = max((i for i, turn in enumerate(full) if turn["role"] == "assistant"), default=len(full))
-    others = [turns(other, "assistant", names) for other in answer[1:]] if several else []  # type: ignore[index]
-    return Record("chat", "", full[:last], [full[last : last + 1], *others], tools)
+    answers = [full[last : last + 1], *(turns(other, "assistant", names) for other in others)]
+    return Record("chat", "", full[:last], answers, tools)

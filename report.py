@@ -34,13 +34,10 @@ class Report:
             require(find_spec("wandb"), "wandb is not installed: pip install wandb")
             import wandb
 
-            online = os.environ.get("WANDB_MODE", "online") == "online" and wandb.login(prompt=False)
-            name, mode = (
-                f"{folder.parent.name}/{folder.name}",
-                os.environ.get("WANDB_MODE", "online").replace("online", "offline"),
-            )
-            options: dict[str, Any] = {"id": self.id, "resume": "allow", "mode": "online" if online else mode}
-            self.wandb = wandb.init(project="llamalet", name=name, dir=folder, config=asdict(config), **options)
+            mode: Any = os.environ.get("WANDB_MODE", "online")
+            mode = "offline" if mode == "online" and not wandb.login(prompt=False) else mode
+            run = {"project": "llamalet", "name": f"{folder.parent.name}/{folder.name}", "id": self.id}
+            self.wandb = wandb.init(**run, dir=folder, config=asdict(config), mode=mode, resume="allow")
             self.wandb.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
@@ -52,10 +49,8 @@ class Report:
             if self.wandb:
                 self.wandb.log(line)
             if shown := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_") and isinstance(v, float)]:
-                shown += [
-                    "load " + "/".join(f"{share:.0%}" for share in layer)
-                    for layer in metrics.get("val_expert_load", [])
-                ]
+                for layer in metrics.get("val_expert_load", []):
+                    shown.append("load " + "/".join(f"{share:.0%}" for share in layer))
                 self.say(f"step {step}: {', '.join(shown)}")
 
     def say(self, text: str) -> None:
@@ -64,11 +59,8 @@ class Report:
 
     def position(self) -> dict[str, Any]:
         os.fsync(self.file.fileno())
-        return {
-            "bytes": (self.folder / METRICS).stat().st_size,
-            "elapsed": time.monotonic() - self.started,
-            "id": self.id,
-        }
+        size = (self.folder / METRICS).stat().st_size
+        return {"bytes": size, "elapsed": time.monotonic() - self.started, "id": self.id}
 
     def __enter__(self) -> "Report":
         return self

@@ -1,10 +1,9 @@
 """Search text files or a JSONL corpus: BM25 on words and on character n-grams, fused by reciprocal rank."""
 
-import json
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, count
 from operator import itemgetter
@@ -21,6 +20,7 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 RUNS = regex.compile(rf"[{UNSPACED}]+|[^\W{UNSPACED}]+")
 WORDS, HAS_UNSPACED = regex.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+"), regex.compile(f"[{UNSPACED}]")
 PASSAGE = 1000  # the most characters in a passage cut from a file
+COLUMNS = ("text", "title", "id", "_id")
 DEPTH = 100  # how far down each ranking is fused
 
 
@@ -92,11 +92,9 @@ class Passage(NamedTuple):
 
 
 class Index:
-    def __init__(
-        self, passages: Iterable[Passage], analysers: Iterable[Callable[[str], list[str]]] = (words, ngrams)
-    ) -> None:
+    def __init__(self, passages: Iterable[Passage]) -> None:
         self.passages = list(passages)
-        self.rankers = [(analyse, BM25(analyse(p.text) for p in self.passages)) for analyse in analysers]
+        self.rankers = [(analyse, BM25(analyse(p.text) for p in self.passages)) for analyse in (words, ngrams)]
 
     def search(self, query: str, k: int) -> list[tuple[Passage, float]]:
         fused = fuse(ranker.rank(analyse(query), max(k, DEPTH)) for analyse, ranker in self.rankers)
@@ -111,10 +109,10 @@ def split(text: str) -> Iterator[str]:
 
 
 def read_rows(path: str, encoding: str) -> Iterator[Passage]:
-    for where, row in files.read_rows(
-        path, encoding, lambda cells: sum(cell.strip().lower() in ("text", "id", "_id") for cell in cells)
-    ):
+    for where, row in files.read_rows(path, encoding, lambda cells: sum(c.strip().lower() in COLUMNS for c in cells)):
         row = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+        if row and not any(row.values()):
+            continue
         cli.require("text" in row, f"{where}: a row needs a `text`")
         text = "\n".join(str(row[key]) for key in ("title", "text") if row.get(key))
         yield Passage(str(row.get("_id", row.get("id", where))), text)
@@ -139,22 +137,17 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--query", type=cli.text, help="what to look for")
     source.add_argument("--queries", help="a file with a query on each line")
-    parser.add_argument("--k", type=int, default=10, help="the most hits for a query")
+    parser.add_argument("--k", type=cli.count, default=10, help="the most hits for a query")
     parser.add_argument("--encoding", default="utf-8", help="of the files")
     parser.add_argument("--json", action="store_true", help="print an object for each query")
     args = parser.parse_args()
-    cli.require(args.k > 0, "--k must be 1 or more")
     queries = files.read_lines(args.queries, args.encoding) if args.queries else [args.query]
     index = Index(read(args.docs, args.encoding))
     for query in queries:
         hits = index.search(query, args.k)
         if args.json:
-            found = {
-                "ids": [p.source for p, _ in hits],
-                "scores": [score for _, score in hits],
-                "texts": [p.text for p, _ in hits],
-            }
-            print(json.dumps({"query": query} | found, ensure_ascii=False))
+            ids, texts = [passage.source for passage, _ in hits], [passage.text for passage, _ in hits]
+            cli.print_json(query=query, ids=ids, scores=[score for _, score in hits], texts=texts)
         else:
             print(f"{query}: {len(hits)} hits")
             for passage, score in hits:

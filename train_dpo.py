@@ -1,6 +1,7 @@
 """Preference tuning: make each chosen answer likelier than its rejected one, by DPO or SimPO."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 import cli
 import examples
 import pipeline
+import ranks
 import train_sft
 from batches import Batch
 from config import Config, Preference
@@ -59,12 +61,11 @@ def preference_tuning(config: Config, start: Start | None) -> Task:
         work = [(train, trainer.indices(step)) for step in first_epoch] + [(val, trainer.val_indices())]
         for data, indices in progress(work, "reference"):
             trainer.run(data, indices, record)
-        reference.copy_(trainer.all_ranks(scores, torch.distributed.ReduceOp.MIN))  # the rest hold 0
+        reference.copy_(ranks.combine(scores, "MIN"))  # a rank holds 0 for the pairs that it did not score
 
     before = score_reference if config.dpo.loss == "dpo" else None
-    return Task(
-        start.model, start.tokenizer, train, val, loss, sample, prompts, False, before, {"reference": reference}
-    )
+    task = Task(start.model, start.tokenizer, train, val, loss, sample, prompts)
+    return replace(task, dropout=False, before=before, state={"reference": reference})
 
 
 STAGES = train_sft.STAGES | {"dpo": preference_tuning}

@@ -5,20 +5,20 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import checkpoint
 import hardware
+import ranks
 from batches import Batch, Examples, Windows
 from chat import ChatTokenizer
 from cli import RANK, WORLD, note, require
@@ -34,6 +34,7 @@ from runs import RESUME
 Sums = dict[str, Tensor]
 Loss = Callable[[Transformer, Batch], Sums]
 SAVE_SECONDS = 120
+DIVERGED = "lower lr, and retrain with --overwrite true"
 
 
 class Start(NamedTuple):
@@ -101,7 +102,6 @@ class Trainer:
         hardware.prepare_training(model, device, self.dtype)
         if device.type == "cpu" and self.dtype == torch.bfloat16 and "attention" not in config.model:
             model.config.attention = "written_out"  # in bf16 on a CPU, SDPA's backward pass takes three times as long
-        model.recompute = stage.activation_checkpointing
         self.optimizer = Optimizer(model, stage, self.dtype)
         if config.compile:
             dynamic = isinstance(task.train, Examples) or None
@@ -109,8 +109,8 @@ class Trainer:
                 block.compile(dynamic=dynamic)
             model.cross_entropy = torch.compile(model.cross_entropy, dynamic=dynamic)  # type: ignore[method-assign]
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     def indices(self, step: int) -> list[int]:
         """The examples of step 1, 2, ...: decided by the seed alone, so a resumed run gets the same ones."""
@@ -122,103 +122,84 @@ class Trainer:
         n = len(self.task.val)
         return np.linspace(0, n - 1, min(n, self.stage.val_size)).round().astype(int).tolist()
 
-    def all_ranks(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        if WORLD > 1:
-            dist.all_reduce(tensor, op)
-        return tensor
-
     def run(self, data: Examples | Windows, indices: list[int], loss: Loss, learn: bool = False) -> Sums:
         """This rank's share of the examples, a micro-batch at a time. Returns the sums over all ranks."""
         mine, totals = indices[RANK::WORLD], dict[str, Tensor]()
         self.model.train(learn and self.task.dropout)
-        for batch in data.batches(
-            mine or indices[:1], self.budget, self.device, self.config.compile
-        ):  # an idle rank must still report
+        # A rank with no share scores one example for nothing, to have the same sums to combine.
+        for batch in data.batches(mine or indices[:1], self.budget, self.device, self.config.compile):
+            # One long example can outgrow the budget. Enough blocks are then recomputed to stay within its memory.
+            kept = 0 if self.stage.activation_checkpointing else 1.2 * self.budget / batch.ids.numel()
+            self.model.recompute = max(0, round((1 - kept) * len(self.model.layers))) if learn else 0
             with torch.set_grad_enabled(learn), self.autocast():
                 sums = loss(self.model, batch)
             if learn and mine:
                 ((sums["loss"] + sums.get("aux_loss", 0)) * self.loss_scale).backward()
             if not learn:
-                sums["bytes"] = torch.full(
-                    (), self.task.tokenizer.byte_lengths[batch.targets].sum(), dtype=torch.float32, device=self.device
-                )
+                size = float(self.task.tokenizer.byte_lengths[batch.targets].sum())
+                sums["bytes"] = torch.full((), size, device=self.device)
             totals = {key: totals.get(key, 0) + value.detach() * bool(mine) for key, value in sums.items()}
-        return {key: self.all_ranks(value) for key, value in totals.items()}
+        return {key: ranks.combine(value) for key, value in totals.items()}
 
     def step(self, step: int) -> dict:
         torch.manual_seed(hash((self.config.seed, step, RANK)))  # for dropout
         self.optimizer.grad.zero_()
         sums = self.run(self.task.train, self.indices(step), self.task.loss, learn=True)
-        grad, count = self.all_ranks(self.optimizer.grad), sums.pop("count")
+        grad, count = ranks.combine(self.optimizer.grad), sums.pop("count")
         norm = grad.div_(count * self.loss_scale).norm()
         grad.mul_(((self.stage.clip or math.inf) / (norm + 1e-6)).clamp(max=1))
-        metrics = {
-            key: (value / count).tolist() for key, value in sums.items() if key != "nats"
-        }  # the step's one wait for the device
+        # Only here does the host wait for the device: nothing is applied before it is known to be finite.
+        metrics: dict = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}
         lr = (self.stage.lr or 0) * schedule(step, self.steps, self.stage.warmup, self.stage.decay)
         if math.isfinite(metrics["loss"] + norm.item()):
             self.optimizer.step(lr)
             self.loss_scale *= 2 if self.dtype == torch.float16 and step % 200 == 0 else 1
             return metrics | {"lr": lr, "grad_norm": norm.item()}
-        self.loss_scale /= 2  # fp16 overflowed: skip the step
         overflow = self.dtype == torch.float16 and math.isfinite(metrics["loss"]) and self.loss_scale > 1e-6
-        require(
-            overflow,
-            f"the loss or gradient of step {step} is not finite, so it was not applied: lower lr, and retrain with --overwrite true",
-        )
+        require(overflow, f"the loss or gradient of step {step} is not finite, so it was not applied: {DIVERGED}")
+        self.loss_scale /= 2  # fp16 overflowed: skip the step
         return metrics
 
     def validate(self) -> dict:
-        metrics = {}
-        if len(self.task.val):
-            sums = self.run(self.task.val, self.val_indices(), self.task.loss)
-            count, size, nats = sums.pop("count"), sums.pop("bytes"), sums.pop("nats", sums["loss"])
-            metrics = {f"val_{key}": (value / count).tolist() for key, value in sums.items()}
-            metrics["val_bpb"] = (nats / size.clamp(min=1)).item() / math.log(2)
-        return metrics
+        if not len(self.task.val):
+            return {}
+        sums = self.run(self.task.val, self.val_indices(), self.task.loss)
+        count, size, nats = sums.pop("count"), sums.pop("bytes"), sums.pop("nats", sums["loss"])
+        metrics = {f"val_{key}": (value / count).tolist() for key, value in sums.items()}
+        return metrics | {"val_bpb": (nats / size.clamp(min=1)).item() / math.log(2)}
 
     def sample(self) -> str:
         tokenizer, text = self.task.tokenizer, self.task.sample
-        ids = (
-            tokenizer.encode(text)
-            if isinstance(self.task.train, Windows)
-            else tokenizer.prompt([{"role": "user", "content": text}])
-        )
-        with self.autocast(), torch.compiler.set_stance("force_eager") if self.config.compile else self.autocast():
-            decoder = Decoder(self.model.eval(), tokenizer)
-            (reply,) = decoder.generate(
-                [ids[1 - decoder.context :]], Sampling(max_new_tokens=self.stage.sample_tokens, seed=0)
-            )
-        return f"{text!r} -> {reply.text!r}"
+        decoder, raw = Decoder(self.model.eval(), tokenizer), isinstance(self.task.train, Windows)
+        ids = tokenizer.encode(text) if raw else tokenizer.prompt([{"role": "user", "content": text}])
+        sampling = Sampling(max_new_tokens=self.stage.sample_tokens, seed=0)
+        with self.autocast(), torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext():
+            return f"{text!r} -> {decoder.generate([ids[1 - decoder.context :]], sampling)[0].text!r}"
 
     def state(self) -> dict[str, Tensor]:
-        weights = {name: weight.detach() for name, weight in self.optimizer.weights.items()}
-        return weights | self.optimizer.state | self.task.state
+        return self.optimizer.weights | self.optimizer.state | self.task.state
 
     def require_finite_weights(self) -> None:
         finite = all(weight.isfinite().all() for weight in self.optimizer.weights.values())
-        require(
-            finite,
-            "the weights are no longer finite, so they were not saved: lower lr, and retrain with --overwrite true",
-        )
+        require(finite, f"the weights are no longer finite, so they were not saved: {DIVERGED}")
 
     def save(self, folder: Path, step: int, report: Report) -> None:
         self.require_finite_weights()
         if RANK == 0:
             progress = {"step": step, "loss_scale": self.loss_scale, "report": report.position()}
-            checkpoint.write_tensors(folder / RESUME, self.state(), {"progress": json.dumps(progress)})
+            checkpoint.write_tensors(folder / RESUME, self.state(), progress=json.dumps(progress))
 
     def resume(self, folder: Path) -> dict:
         with safetensors.safe_open(folder / RESUME, "pt") as file:
             for name, tensor in self.state().items():
-                tensor.copy_(file.get_tensor(name))
+                tensor.data.copy_(file.get_tensor(name))
             progress = json.loads(file.metadata()["progress"])
         self.loss_scale = progress["loss_scale"]
         note(f"resuming after step {progress['step']}")
         return progress
 
     def train(self, folder: Path, resume: bool) -> None:
-        progress = self.resume(folder) if resume else {"step": 0, "report": None}
+        progress: dict = self.resume(folder) if resume else {"step": 0, "report": None}
         stage, val_every = self.stage, self.stage.val_every or math.ceil(self.steps / 4)
         with Report(folder, self.steps, progress["step"], progress["report"], self.config) as report:
             if not resume and self.task.before:
@@ -236,7 +217,7 @@ class Trainer:
                         report.say(self.sample())
                     due = step % stage.save_every == 0 if stage.save_every else time.monotonic() - saved > SAVE_SECONDS
                     votes = torch.tensor([len(signals), due], device=self.device if WORLD > 1 else "cpu")
-                    stopping, due = self.all_ranks(votes).tolist()
+                    stopping, due = ranks.combine(votes).tolist()
                     if stopping or due:
                         self.save(folder, step, report)
                         saved = time.monotonic()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,23 @@ ROWS: dict[str, Row] = tuning.ROWS | pretraining.ROWS | decoding.ROWS | commands
 
 def measure(row: str, side: str, args: argparse.Namespace) -> dict:
     """In a process of its own, so that peak memory is its own too."""
-    command = [sys.executable, "-m", "bench", *sys.argv[1:], "--model", args.model, "--work", args.work, "--side", row, side]
+    command = [
+        sys.executable,
+        "-m",
+        "bench",
+        *sys.argv[1:],
+        "--model",
+        args.model,
+        "--work",
+        args.work,
+        "--side",
+        row,
+        side,
+    ]
     with tempfile.TemporaryFile("w+") as output:
-        status = subprocess.call(command, stdout=output, stderr=output, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        status = subprocess.call(
+            command, stdout=output, stderr=output, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        )
         output.seek(0)
         lines = output.read().splitlines()
     if status:
@@ -29,7 +44,7 @@ def measure(row: str, side: str, args: argparse.Namespace) -> dict:
 def show(name: str, args: argparse.Namespace) -> None:
     row, results = ROWS[name], {}
     print(f"\n{name}: {row.about}\n{'':30}{row.unit:>12}{'ours is':>9}{'peak GB':>9}{'of limit':>10}", flush=True)
-    for side in row.sides:
+    for side in (side for i, side in enumerate(row.sides) if i == 0 or re.search(args.peers, side)):
         results[side] = result = measure(name, side, args)
         value, ours = result.get("value"), next(iter(results.values())).get("value")
         cells = ""
@@ -44,8 +59,11 @@ def show(name: str, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--peers", default="", help="run only the other sides that match this pattern")
     parser.add_argument("--data", type=Path, required=True, help="the folder of data that docs/performance.md lists")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="`random` has its shape and needs no network")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="`random` has its shape and needs no network"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="auto", help="precision of training, on both sides")
     parser.add_argument("--compile", action="store_true", help="compile our side's training")

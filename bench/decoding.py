@@ -30,7 +30,9 @@ def prompts(args: Namespace, work: str) -> list[list[int]]:
 
 
 def ours(args: Namespace, rows: int, compile: bool = False, speculate: bool = True) -> Generate:
-    model, tokenizer = loading.load(args.model, Namespace(device=args.device, dtype="auto", rope_factor=None, compile=compile), rows == 1)
+    model, tokenizer = loading.load(
+        args.model, Namespace(device=args.device, dtype="auto", rope_factor=None), rows == 1, compile
+    )
     decoder, tokenizer.stop_ids = Decoder(model, tokenizer, compile, speculate), []
 
     def generate(batch: list[list[int]], temperature: float) -> None:
@@ -48,7 +50,9 @@ def transformers_side(args: Namespace, rows: int, dtype: str) -> Generate:
     def generate(batch: list[list[int]], temperature: float) -> None:
         width = max(map(len, batch))
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in batch], device=args.device)
-        sampling = {"do_sample": True, "temperature": temperature, "top_p": 0.9} if temperature else {"do_sample": False}
+        sampling = (
+            {"do_sample": True, "temperature": temperature, "top_p": 0.9} if temperature else {"do_sample": False}
+        )
         model.generate(ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=NEW, min_new_tokens=NEW, **sampling)
 
     return generate
@@ -66,22 +70,38 @@ def llama_cpp_side(args: Namespace, rows: int) -> Generate:
     options = c.llama_context_default_params()
     options.n_ctx, options.n_batch, options.n_seq_max = 512 * rows, 4096, rows
     options.n_threads = options.n_threads_batch = torch.get_num_threads()
-    context = c.llama_init_from_model(c.llama_model_load_from_file(bytes(path), c.llama_model_default_params()), options)
+    context = c.llama_init_from_model(
+        c.llama_model_load_from_file(bytes(path), c.llama_model_default_params()), options
+    )
     slots = c.llama_batch_init(4096, 0, 1)
 
     def generate(batch: list[list[int]], temperature: float) -> None:
         c.llama_memory_clear(c.llama_get_memory(context), False)
         chain = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
-        steps = [c.llama_sampler_init_top_k(40), c.llama_sampler_init_temp(temperature), c.llama_sampler_init_top_p(0.9, 1)]
+        steps = [
+            c.llama_sampler_init_top_k(40),
+            c.llama_sampler_init_temp(temperature),
+            c.llama_sampler_init_top_p(0.9, 1),
+        ]
         for step in [*steps, c.llama_sampler_init_dist(0)]:
             c.llama_sampler_chain_add(chain, step)
         feed = [(row, at, token, at == len(ids) - 1) for row, ids in enumerate(batch) for at, token in enumerate(ids)]
         for _ in range(NEW):
             slots.n_tokens = len(feed)
             for i, (row, at, token, last) in enumerate(feed):
-                slots.token[i], slots.pos[i], slots.n_seq_id[i], slots.seq_id[i][0], slots.logits[i] = token, at, 1, row, last
+                slots.token[i], slots.pos[i], slots.n_seq_id[i], slots.seq_id[i][0], slots.logits[i] = (
+                    token,
+                    at,
+                    1,
+                    row,
+                    last,
+                )
             assert c.llama_decode(context, slots) == 0
-            feed = [(row, at + 1, c.llama_sampler_sample(chain, context, i), True) for i, (row, at, _, last) in enumerate(feed) if last]
+            feed = [
+                (row, at + 1, c.llama_sampler_sample(chain, context, i), True)
+                for i, (row, at, _, last) in enumerate(feed)
+                if last
+            ]
 
     return generate
 
@@ -93,7 +113,11 @@ def measure(work: str, side: Callable[[Namespace, int], Generate], args: Namespa
     seconds = min(later)
     flops = 2 * (106e6 * sum(map(len, batch)) + 135e6 * NEW * len(batch))
     share = limits.share(args, bytes=NEW * 269e6 / seconds, flops=flops / seconds)  # one read of 16-bit weights a step
-    return {"value": NEW * len(batch) / seconds, "share": share, "note": f"first run {first:.0f} s" * (first > 2 * seconds + 2)}
+    return {
+        "value": NEW * len(batch) / seconds,
+        "share": share,
+        "note": f"first run {first:.0f} s" * (first > 2 * seconds + 2),
+    }
 
 
 def row(about: str, work: str, names: str) -> Row:
@@ -106,7 +130,11 @@ def row(about: str, work: str, names: str) -> Row:
         "transformers, fp32": partial(transformers_side, dtype="float32"),
         "llama.cpp, F16": llama_cpp_side,
     }
-    return Row(about, "tokens/s", {name: partial(measure, work, side) for name, side in sides.items() if re.search(names, name)})
+    return Row(
+        about,
+        "tokens/s",
+        {name: partial(measure, work, side) for name, side in sides.items() if re.search(names, name)},
+    )
 
 
 ROWS = {

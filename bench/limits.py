@@ -22,11 +22,13 @@ def measure(args: Namespace) -> str:
     n = 8192 if device.type == "cuda" else 1536
     layer, x = Linear(n, n).to(device, dtype), torch.randn(n, n, device=device, dtype=dtype)
     layer.weight.normal_()
-    flops = 2 * n**3 / min(timed(partial(way, x)) for way in [layer, partial(hardware.convolved, layer)] * 10)
+    ways: list = [layer, partial(hardware.convolved, layer)]
+    flops = 2 * n**3 / min(timed(partial(way, x)) for way in ways * 10)
     block = torch.ones(2**27, device=device)
     bandwidth = block.nbytes / min(timed(block.sum) for _ in range(10))
     Path(args.work, "limits.json").write_text(json.dumps({"flops": flops, "bytes": bandwidth}))
-    return f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}: {flops / 1e9:.0f} GFLOP/s in {dtype}, {bandwidth / 1e9:.0f} GB/s"
+    setup = f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{setup}: {flops / 1e9:.0f} GFLOP/s in {dtype}, {bandwidth / 1e9:.0f} GB/s"
 
 
 def share(args: Namespace, **per_second: float) -> float:

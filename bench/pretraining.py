@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-import checkpoint
+import hf_config
 from bench import limits
 from bench.common import Row, timed, train
 from model import ModelConfig, Transformer
@@ -15,16 +15,28 @@ WARM_UP, STEPS = 3, 12
 
 def shape(args: Namespace, experts: int) -> tuple[dict, int, int]:
     """The model's settings, the batch size and the length."""
-    vocab, width, layers, heads, batch, length = (8192, 384, 5, 6, 16, 256) if args.device == "cpu" else (50304, 768, 12, 12, 64, 1024)
+    vocab, width, layers, heads, batch, length = (
+        (8192, 384, 5, 6, 16, 256) if args.device == "cpu" else (50304, 768, 12, 12, 64, 1024)
+    )
     settings = {"vocab_size": vocab, "hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
-    return settings | {"num_experts": experts, "tie_word_embeddings": args.device != "cpu", "max_position_embeddings": length}, batch, length
+    return (
+        settings
+        | {"num_experts": experts, "tie_word_embeddings": args.device != "cpu", "max_position_embeddings": length},
+        batch,
+        length,
+    )
 
 
 def rate(args: Namespace, experts: int, seconds: float) -> dict:
     settings, batch, length = shape(args, experts)
     c = ModelConfig(**settings)
-    active = c.num_hidden_layers * c.hidden_size * (4 * c.hidden_size + 3 * c.intermediate_size) + c.vocab_size * c.hidden_size
-    flops = 6 * active + 6 * c.num_hidden_layers * c.hidden_size * length  # per token; causal attention is half a square
+    active = (
+        c.num_hidden_layers * c.hidden_size * (4 * c.hidden_size + 3 * c.intermediate_size)
+        + c.vocab_size * c.hidden_size
+    )
+    flops = (
+        6 * active + 6 * c.num_hidden_layers * c.hidden_size * length
+    )  # per token; causal attention is half a square
     speed, total = STEPS * batch * length / seconds, sum(weight.numel() for weight in Transformer(c).parameters())
     return {"value": speed, "share": limits.share(args, flops=speed * flops), "note": f"{total / 1e6:.0f}M parameters"}
 
@@ -33,7 +45,11 @@ def ours(experts: int, args: Namespace) -> dict:
     settings, batch, _ = shape(args, experts)
     stage = {"data": args.data / "text/tinystories_lowercase.txt", "val_fraction": 0, "optimizer": "adamw", "lr": 1e-3}
     stage |= {"batch_size": batch, "steps": WARM_UP + STEPS}
-    log = train("pretrain.py", {f"model.{k}": v for k, v in settings.items()} | {f"pretrain.{k}": v for k, v in stage.items()}, args)
+    log = train(
+        "pretrain.py",
+        {f"model.{k}": v for k, v in settings.items()} | {f"pretrain.{k}": v for k, v in stage.items()},
+        args,
+    )
     return rate(args, experts, log[-1]["elapsed"] - log[WARM_UP]["elapsed"])
 
 
@@ -43,13 +59,18 @@ def peer(experts: int, library: str, args: Namespace) -> dict:
     if library == "litgpt":
         import litgpt
 
-        sizes = {"n_layer": c.num_hidden_layers, "n_head": c.num_attention_heads, "n_query_groups": c.num_attention_heads, "n_embd": c.hidden_size}
+        sizes = {
+            "n_layer": c.num_hidden_layers,
+            "n_head": c.num_attention_heads,
+            "n_query_groups": c.num_attention_heads,
+            "n_embd": c.hidden_size,
+        }
         sizes |= {"padded_vocab_size": c.vocab_size, "intermediate_size": c.intermediate_size, "block_size": length}
         model = litgpt.GPT(litgpt.Config.from_name("tiny-llama-1.1b", **sizes))
     else:
         import transformers
 
-        config = transformers.AutoConfig.for_model(**checkpoint.config_json(c), use_cache=False)
+        config = transformers.AutoConfig.for_model(**hf_config.to_json(c), use_cache=False)
         model = transformers.AutoModelForCausalLM.from_config(config)
     optimizer = torch.optim.AdamW(model.to(args.device).parameters(), 1e-3, fused=True)
 
@@ -64,11 +85,19 @@ def peer(experts: int, library: str, args: Namespace) -> dict:
             optimizer.step()
             optimizer.zero_grad()
 
-    best = min([8, 4, 2, 1], key=lambda parts: min(timed(partial(steps, 1, parts)) for _ in range(WARM_UP)))  # micro-batches
+    best = min(
+        [8, 4, 2, 1], key=lambda parts: min(timed(partial(steps, 1, parts)) for _ in range(WARM_UP))
+    )  # micro-batches
     return rate(args, experts, timed(partial(steps, STEPS, best)))
 
 
 ROWS = {
-    "pretrain": Row("a dense model", "tokens/s", {"llamalet": partial(ours, 0)} | {name: partial(peer, 0, name) for name in ("transformers", "litgpt")}),
-    "pretrain_moe": Row("8 experts, top 2", "tokens/s", {"llamalet": partial(ours, 8), "transformers": partial(peer, 8, "transformers")}),
+    "pretrain": Row(
+        "a dense model",
+        "tokens/s",
+        {"llamalet": partial(ours, 0)} | {name: partial(peer, 0, name) for name in ("transformers", "litgpt")},
+    ),
+    "pretrain_moe": Row(
+        "8 experts, top 2", "tokens/s", {"llamalet": partial(ours, 8), "transformers": partial(peer, 8, "transformers")}
+    ),
 }

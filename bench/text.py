@@ -20,8 +20,16 @@ def bpe(path: str, ours: bool, args: Namespace) -> dict:
     texts, made = [piece.text for piece in corpus.pieces(Stage(str(args.data / path), val_fraction=0))], []
 
     def peer() -> str:
-        result, alphabet = tokenizers.Tokenizer.from_str(tokenizer.to_json([])), tokenizers.pre_tokenizers.ByteLevel.alphabet()
-        trainer = tokenizers.trainers.BpeTrainer(vocab_size=8192, initial_alphabet=alphabet, special_tokens=list(tokenizer.CONTROL_TOKENS), show_progress=False)
+        result, alphabet = (
+            tokenizers.Tokenizer.from_str(tokenizer.to_json([])),
+            tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        )
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=8192,
+            initial_alphabet=alphabet,
+            special_tokens=list(tokenizer.CONTROL_TOKENS),
+            show_progress=False,
+        )
         result.train_from_iterator(texts, trainer)
         return result.to_str()
 
@@ -46,13 +54,17 @@ def retrieval(copies: int, side: str, args: Namespace) -> dict:
             found = index.retrieve([search.words(query) for query in queries.values()], k=10, show_progress=False)[0]
             return [[passages[i].source for i in row] for row in found]
 
-    else:
-        indexing = timed(lambda: made.append(search.Index(passages, [search.words, search.ngrams][: 1 + (side == "fused")])))
+    elif side == "words":
+        indexing = timed(lambda: made.append(search.BM25(search.words(p.text) for p in passages)))
 
         def ask() -> list[list[str]]:
-            if side == "fused":
-                return [[p.source for p, _ in made[0].search(query, 10)] for query in queries.values()]
-            return [[passages[i].source for i in made[0].rankers[0][1].rank(search.words(query), 10)] for query in queries.values()]
+            return [[passages[i].source for i in made[0].rank(search.words(query), 10)] for query in queries.values()]
+
+    else:
+        indexing = timed(lambda: made.append(search.Index(passages)))
+
+        def ask() -> list[list[str]]:
+            return [[p.source for p, _ in made[0].search(query, 10)] for query in queries.values()]
 
     gains: dict[str, dict[str, int]] = defaultdict(dict)
     for query, document, score in list(csv.reader((folder / "qrels.tsv").read_text().splitlines(), delimiter="\t"))[1:]:
@@ -61,15 +73,26 @@ def retrieval(copies: int, side: str, args: Namespace) -> dict:
     def dcg(values: list[int]) -> float:
         return sum(value / math.log2(rank) for rank, value in enumerate(values[:10], 2))
 
-    scores = [dcg([gains[q].get(d, 0) for d in found]) / dcg(sorted(gains[q].values())[::-1]) for q, found in zip(queries, ask(), strict=True)]
+    scores = [
+        dcg([gains[q].get(d, 0) for d in found]) / dcg(sorted(gains[q].values())[::-1])
+        for q, found in zip(queries, ask(), strict=True)
+    ]
     quality = f", nDCG@10 {sum(scores) / len(scores):.4f}" * (copies == 1)
     return {"value": len(queries) / min(timed(ask) for _ in range(5)), "note": f"indexed in {indexing:.2f} s{quality}"}
 
 
 ROWS = {
-    name: Row(f"8,192 tokens from {path}", "seconds", {"llamalet": partial(bpe, path, True), "tokenizers": partial(bpe, path, False)})
+    name: Row(
+        f"8,192 tokens from {path}",
+        "seconds",
+        {"llamalet": partial(bpe, path, True), "tokenizers": partial(bpe, path, False)},
+    )
     for name, path in [("bpe_english", "text/books"), ("bpe_chinese", "text/sanguo.txt")]
 } | {
-    name: Row(f"{1400 * copies:,} passages", "queries/s", {side: partial(retrieval, copies, side) for side in ("words", "fused", "bm25s")})
+    name: Row(
+        f"{1400 * copies:,} passages",
+        "queries/s",
+        {side: partial(retrieval, copies, side) for side in ("words", "fused", "bm25s")},
+    )
     for name, copies in [("search", 1), ("search_large", 10)]
 }

@@ -22,15 +22,19 @@ BATCH, MAX_LEN, LR = 8, 1024, 3e-4
 
 def select(args: Namespace, path: str, n: int, pair: bool) -> tuple[list[records.Record], list[Example]]:
     """The first rows that teach something: n to train on, then 16 to check the loss with."""
-    tokenizer, kept = checkpoint.load_tokenizer(checkpoint.find(args.model)), []
+    tokenizer, kept = checkpoint.load_tokenizer(checkpoint.find(args.model)), list[tuple]()
     for record in records.read(str(args.data / path), "pair" if pair else "chat"):
-        if len(kept) < n * args.scale + 16 and (example := examples.encode(record, tokenizer, MAX_LEN, pair, Counter())):
+        if len(kept) < n * args.scale + 16 and (
+            example := examples.encode(record, tokenizer, MAX_LEN, pair, Counter())
+        ):
             kept.append((record, example))
     return [record for record, _ in kept], [example for _, example in kept]
 
 
 def as_row(record: records.Record, pair: bool) -> dict:
-    return {"prompt": record.prompt} | dict(zip(["chosen", "rejected"] if pair else ["completion"], record.answers, strict=False))
+    return {"prompt": record.prompt} | dict(
+        zip(["chosen", "rejected"] if pair else ["completion"], record.answers, strict=False)
+    )
 
 
 def rate(args: Namespace, encoded: list[Example], seconds: float, pair: bool) -> dict:
@@ -38,17 +42,32 @@ def rate(args: Namespace, encoded: list[Example], seconds: float, pair: bool) ->
     rows = [row for example in encoded for row in example]
     tokens, trained = sum(len(row.ids) for row in rows), sum(sum(row.trained) for row in rows)
     flops = (6 if pair else 4) * (106e6 * tokens + 28e6 * trained)  # forward, backward and the reference's forward
-    return {"value": (len(encoded) if pair else tokens) / seconds, "share": limits.share(args, flops=flops / seconds)}
+    speed, share = (len(encoded) if pair else tokens) / seconds, limits.share(args, flops=flops / seconds)
+    return {"value": speed, "share": share, "gigabytes": limits.peak_memory(args.device)}
 
 
 def ours(path: str, n: int, pair: bool, args: Namespace) -> dict:
     (rows, encoded), stage = select(args, path, n, pair), "dpo" if pair else "sft"
     data = Path(args.work, "rows.jsonl")
     data.write_text("".join(json.dumps(as_row(row, pair)) + "\n" for row in rows[:-16]))
-    settings = {"data": data, "val_fraction": 0, "batch_size": BATCH, "max_len": MAX_LEN, "lr": LR, "warmup": 0, "decay": 1}
-    log = train(f"train_{stage}.py", {"init": args.model} | {f"{stage}.{key}": value for key, value in settings.items()}, args)
+    settings = {
+        "data": data,
+        "val_fraction": 0,
+        "batch_size": BATCH,
+        "max_len": MAX_LEN,
+        "lr": LR,
+        "warmup": 0,
+        "decay": 1,
+    }
+    log = train(
+        f"train_{stage}.py", {"init": args.model} | {f"{stage}.{key}": value for key, value in settings.items()}, args
+    )
     result, tuned = rate(args, encoded[:-16], log[-1]["elapsed"], pair), Path(args.work, args.side[0], stage)
-    return result if pair else result | held_out(checkpoint.load_model(tuned, checkpoint.read_config(tuned)), encoded[-16:])
+    return (
+        result
+        if pair
+        else result | held_out(checkpoint.load_model(tuned, checkpoint.read_config(tuned)), encoded[-16:])
+    )
 
 
 @torch.no_grad()
@@ -57,7 +76,9 @@ def held_out(model: Any, encoded: list[Example]) -> dict:
     for ((ids, trained),) in encoded:
         x = torch.tensor([ids], device=next(model.parameters()).device)
         logits = model.lm_head(model(x)[0]) if hasattr(model, "token_losses") else model(x).logits
-        losses.append(torch.nn.functional.cross_entropy(logits[0, :-1].float(), x[0, 1:], reduction="none")[trained[1:]])
+        losses.append(
+            torch.nn.functional.cross_entropy(logits[0, :-1].float(), x[0, 1:], reduction="none")[trained[1:]]
+        )
     return {"note": f"held-out loss {torch.cat(losses).mean():.3f}"}
 
 
@@ -71,7 +92,13 @@ def peer(path: str, n: int, pair: bool, options: dict, args: Namespace) -> dict:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
     adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     settings = {"use_cpu": args.device == "cpu", "bf16": dtype == torch.bfloat16, "activation_checkpointing": False}
-    settings |= {"report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "learning_rate": LR, "adam_beta2": 0.99}
+    settings |= {
+        "report_to": "none",
+        "save_strategy": "no",
+        "num_train_epochs": 1,
+        "learning_rate": LR,
+        "adam_beta2": 0.99,
+    }
     settings |= {"per_device_train_batch_size": BATCH, "max_length": MAX_LEN} | options
     if options.get("packing"):  # the shortest rows that hold any example, one at a time, about 8 examples to a step
         lengths = [len(example[0].ids) for example in encoded[:-16]]
@@ -81,9 +108,14 @@ def peer(path: str, n: int, pair: bool, options: dict, args: Namespace) -> dict:
     if pair:
         table = [as_row(row, pair) for row in rows[:-16]]
     else:
-        table = [{"input_ids": ids, "labels": [i if t else -100 for i, t in zip(ids, on, strict=True)]} for ((ids, on),) in encoded[:-16]]
+        table = [
+            {"input_ids": ids, "labels": [i if t else -100 for i, t in zip(ids, on, strict=True)]}
+            for ((ids, on),) in encoded[:-16]
+        ]
     trainer_class, config = (trl.DPOTrainer, trl.DPOConfig) if pair else (trl.SFTTrainer, trl.SFTConfig)
-    trainer = trainer_class(model, args=config(args.work, **settings), train_dataset=datasets.Dataset.from_list(table), peft_config=adapter)
+    trainer = trainer_class(
+        model, args=config(args.work, **settings), train_dataset=datasets.Dataset.from_list(table), peft_config=adapter
+    )
     result = rate(args, encoded[:-16], timed(trainer.train), pair)
     return result if pair else result | held_out(trainer.model.eval(), encoded[-16:])
 

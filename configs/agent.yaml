@@ -1,3 +1,5 @@
+# From nothing to a model of 0.4M parameters that drives agent.py's calculator and search, on generated traces.
+# Needs 2 CPU cores and a few minutes. Expect val_loss under 0.01 after SFT.
 tokenizer:
   vocab_size: 640
 model:

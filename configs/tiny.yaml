@@ -1,3 +1,6 @@
+# The demo: from nothing to a model of 0.7M parameters that tells little stories and answers questions about them.
+# Needs 2 CPU cores and a few minutes, and no network. The data is generated from templates.
+# Expect val_bpb near 0.13 after pretraining, val_loss near 0.21 after SFT, and val_accuracy 1.0 after DPO.
 tokenizer:
   vocab_size: 1536
 model:
@@ -14,12 +17,14 @@ pretrain:
   momentum: 0.8
   val_every: 200
   sample_tokens: 40
+  sample_prompt: Once upon a time
 sft:
   data: data/builtin/chats.jsonl
   val_data: data/builtin/chats_val.jsonl
   batch_size: 16
   steps: 400
   lr: 3e-3
+  sample_prompt: Write a story about a fox named Mia.
 dpo:
   data: data/builtin/pairs.jsonl
   val_data: data/builtin/pairs_val.jsonl
@@ -27,3 +32,4 @@ dpo:
   steps: 80
   lr: 2e-4
   nll_weight: 0.5
+  sample_prompt: Write a story about a fox named Mia.

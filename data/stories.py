@@ -42,9 +42,11 @@ ENGLISH = Language(
             "Long ago, a young {animal} named {name} had a {cosy|tiny|crooked} house in the {place}.",
         ],
         [
-            "One {sunny|windy|misty|frosty} morning, {name} found a {colour} {thing} {under a leaf|by the gate|on the path}.",
+            "One {sunny|windy|misty|frosty} morning, {name} found a {colour} {thing} "
+            "{under a leaf|by the gate|on the path}.",
             "One evening, something {shone|rustled} in the grass. It was a {colour} {thing}!",
-            "After the {rain|storm|snow}, {name} {spotted|tripped over} a {colour} {thing} {near a puddle|behind a stone}.",
+            "After the {rain|storm|snow}, {name} {spotted|tripped over} a {colour} {thing} "
+            "{near a puddle|behind a stone}.",
         ],
         [
             '"Somebody must miss this {colour} {thing}," {thought|said|whispered} the {animal}.',

@@ -43,6 +43,7 @@ def jsonl(path, items):
 
 def script(name, *args):
     """Run a script in this process, as its command line would."""
+    args = args if name in ("search", "export") else ("--device", "cpu", *args)
     with mock.patch.object(sys, "argv", [name, *map(str, args)]):
         runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
 

@@ -12,6 +12,7 @@ import transformers
 from conftest import MIXED, chat, close, load, logits, printed, script
 
 import checkpoint
+import hf_config
 from cli import UserError
 from decode import Decoder, Sampling
 
@@ -49,7 +50,7 @@ def edit(path, **changes):
 
 
 @pytest.mark.parametrize("rope", ROPES, ids=lambda rope: rope["rope_type"])
-@pytest.mark.parametrize("family", checkpoint.FAMILIES)
+@pytest.mark.parametrize("family", hf_config.FAMILIES)
 def test_each_family_and_rope_scaling_in_both_config_styles(family, rope, tmp_path):
     expected = theirs(
         tmp_path, family, rope_parameters=rope | {"rope_theta": 5e4}, **EXPERTS if "moe" in family else {}

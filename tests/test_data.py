@@ -167,6 +167,7 @@ def test_rename_and_encoding():
         ("a.csv", CSV + '"open,b\nc,d\n', "a.csv:7: unexpected end"),
         ("a.csv", "foo,bar\n1,2\n", r"a.csv: no known columns in \['foo', 'bar'\]"),
         ("a.csv", "prompt,answer,Answer\n1,2,3\n", "same name"),
+        ("a.csv", "prompt,instruction,answer\n1,2,3\n", "a.csv:2: .*could each be the prompt"),
         ("a.csv.gz", "plain", "not a whole gzip"),
         ("a.parquet", "plain", "cannot read a.parquet"),
     ],

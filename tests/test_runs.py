@@ -36,12 +36,20 @@ def at_step(monkeypatch, number, action):
     monkeypatch.setattr(trainer.Trainer, "step", lambda self, i: (i == number and action(self), step(self, i))[1])
 
 
+def after(code, name):
+    """A program that runs `code`, then a script."""
+    start = f"import os, runpy, sys; sys.path.insert(0, {str(ROOT)!r})"
+    Path("entry.py").write_text(f"{start}\n{code}\nrunpy.run_path({str(ROOT / name)!r} + '.py', run_name='__main__')")
+    return "entry.py"
+
+
+def python(*args):
+    words = [sys.executable, *map(str, args)]
+    return subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=200)
+
+
 def sabotaged(code, name, *args):
-    """Run a script in its own process, after `code`."""
-    program = f"import os, runpy, sys; sys.path.insert(0, {str(ROOT)!r})\n{code}\nrunpy.run_path({str(ROOT / name)!r} + '.py', run_name='__main__')"
-    return subprocess.run(
-        [sys.executable, "-c", program, *map(str, args)], capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
+    return python(after(code, name), *args)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
@@ -258,13 +266,8 @@ def two_ranks(*args, code=""):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    Path("entry.py").write_text(
-        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r})\n{code}\nrunpy.run_path({str(ROOT / 'train_dpo.py')!r}, run_name='__main__')"
-    )
-    launch = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port]
-    return subprocess.run(
-        [sys.executable, *map(str, [*launch, "entry.py", *args])], capture_output=True, text=True, timeout=200
-    )
+    launch = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+    return python(*launch.split(), after(code, "train_dpo"), *args)
 
 
 @posix
@@ -298,7 +301,8 @@ def test_two_ranks_match_one_process_and_resume(project):
     script("train_dpo", *flags, "--out", "one")
     assert two_ranks(*flags, "--out", "two").returncode == 0
     stop = "import cli, signal, trainer; step = trainer.Trainer.step\n"
-    stop += "trainer.Trainer.step = lambda t, i: (cli.RANK and i == 2 and t.steps == 3 and signal.raise_signal(15), step(t, i))[1]"
+    stop += "halt = lambda t, i: cli.RANK and i == 2 and t.steps == 3 and signal.raise_signal(15)\n"
+    stop += "trainer.Trainer.step = lambda t, i: halt(t, i) or step(t, i)"
     assert "saved after step 2" in two_ranks(*flags, "--out", "resumed", code=stop).stderr
     assert "resuming after step 2" in two_ranks(*flags, "--out", "resumed").stderr
     for stage in ("base", "sft", "dpo"):

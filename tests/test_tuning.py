@@ -186,3 +186,11 @@ def test_half_precision_follows_fp32(dtype, project):
     half, full = (metrics(Path(name, "base"))[-1] for name in (dtype, "float32"))
     assert [half["loss"], half["grad_norm"]] == pytest.approx([full["loss"], full["grad_norm"]], rel=0.03)
     assert [sum(layer) for layer in half["expert_load"]] == pytest.approx([1, 1])
+
+
+def test_a_small_change_to_bf16_weights_survives_going_back_to_bf16():
+    base = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    change = 1e-4 * base.abs() * torch.randn(256, 1) * torch.randn(512)
+    assert torch.equal(hardware.narrow(base, torch.bfloat16).float(), base)
+    kept = hardware.narrow(base + change, torch.bfloat16).float() - base
+    assert (kept * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)

@@ -1,0 +1,36 @@
+# The demo with experts: 4 in every layer, of which each token visits 2. Validation prints their load.
+# Needs 2 CPU cores and a few minutes. Expect the figures of tiny.yaml, and loads near 25%.
+tokenizer:
+  vocab_size: 1536
+model:
+  hidden_size: 128
+  num_hidden_layers: 2
+  num_attention_heads: 4
+  num_experts: 4
+  num_experts_per_tok: 2
+  moe_intermediate_size: 128
+pretrain:
+  data: data/builtin/stories.jsonl
+  val_data: data/builtin/stories_val.jsonl
+  max_len: 384
+  batch_size: 4
+  steps: 1200
+  momentum: 0.8
+  val_every: 200
+  sample_tokens: 40
+  sample_prompt: Once upon a time
+sft:
+  data: data/builtin/chats.jsonl
+  val_data: data/builtin/chats_val.jsonl
+  batch_size: 16
+  steps: 400
+  lr: 3e-3
+  sample_prompt: Write a story about a fox named Mia.
+dpo:
+  data: data/builtin/pairs.jsonl
+  val_data: data/builtin/pairs_val.jsonl
+  batch_size: 16
+  steps: 80
+  lr: 2e-4
+  nll_weight: 0.5
+  sample_prompt: Write a story about a fox named Mia.

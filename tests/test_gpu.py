@@ -1,0 +1,43 @@
+"""An accelerator must agree with the CPU. These skip where there is none."""
+
+import math
+
+import pytest
+import torch
+from conftest import metrics, printed, script
+
+DEVICES = [
+    pytest.param(name, marks=pytest.mark.skipif(not there, reason=f"no {name} device"))
+    for name, there in [("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available())]
+]
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+@pytest.mark.parametrize("flags", [[], ["--dtype", "float16"], ["--compile"]])
+def test_all_stages_follow_the_cpu(device, experts, flags, project):
+    common = ["--config", "run.yaml", "--model.num_experts", experts, "--sft.lora.dropout", 0]
+    script("train_dpo", *common, "--out", "reference")
+    script("train_dpo", *common, "--out", "there", "--device", device, *flags)
+    for stage in ("base", "sft", "dpo"):
+        expected = metrics(f"reference/{stage}")[-1]["val_loss"]
+        assert metrics(f"there/{stage}")[-1]["val_loss"] == pytest.approx(expected, rel=0.05)
+    assert metrics("there/dpo")[0]["loss"] == pytest.approx(math.log(2), abs=0.01)
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+@pytest.mark.parametrize("prompts", ["Hi", "Hi\nTell me a story about a fox."])
+def test_decoding_gives_the_cpus_tokens(device, compiled, prompts, project, capsys):
+    (project / "prompts.txt").write_text(prompts)
+    common = ["--prompts", "prompts.txt", "--temperature", 0, "--max_new_tokens", 20, "--dtype", "float32", "--json"]
+    script("generate", *common)
+    expected = [reply["ids"] for reply in printed(capsys)]
+    script("generate", *common, "--device", device, "--compile", compiled)
+    assert [reply["ids"] for reply in printed(capsys)] == expected
+
+
+def test_scores_in_half_precision(device, project, capsys):
+    script("eval", "--data", "pairs.jsonl", "--json")
+    script("eval", "--data", "pairs.jsonl", "--json", "--device", device, "--dtype", "auto")
+    cpu, there = printed(capsys)
+    assert there["loss"] == pytest.approx(cpu["loss"], rel=0.01)
