@@ -17,7 +17,7 @@ lint: .venv/.test
 	$(PY) -m mypy
 
 bench: .venv/.bench
-	$(PY) -m bench $(ARGS)
+	$(PY) -m bench --data "$(or $(DATA),$(error give DATA=folder, as docs/performance.md describes))" $(ARGS)
 
 # The scripts run from the checkout, so only the dependencies are kept.
 .venv/.%: pyproject.toml constraints.txt

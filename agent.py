@@ -71,9 +71,9 @@ def run(
         if step and step["answer"] is not None:
             return Result(step["answer"].strip(), "final answer", messages)
         action = step["action"] if step else None
-        if action and action.strip() in taken:
+        if (attempt := (action or text).strip()) in taken:
             return Result(None, "repeated action", messages)
-        taken.add((action or "").strip())
+        taken.add(attempt)
         messages.append({"role": "user", "content": f"Observation: {act(action, toolbox)[:max_observation]}"})
         show(messages[-1]["content"])
         if time.monotonic() >= deadline:

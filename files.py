@@ -129,7 +129,9 @@ def read_rows(source: str, encoding: str, header_score: Callable[[list[str]], in
         return
     require(kind in ROW_FORMATS, f"{source}: rows must come in a {', '.join(ROW_FORMATS)} file")
     with open_text(source, encoding) as file:
-        if kind == ".json":
+        array = file.read(99).lstrip().startswith("[")
+        file.seek(0)
+        if kind == ".json" or (kind == ".jsonl" and array):
             text = file.read(MAX_JSON + 1)
             require(len(text) <= MAX_JSON, f"{source} is over {MAX_JSON:,} characters: save it as JSONL")
             yield from json_rows(text, source, 1)
@@ -148,7 +150,7 @@ def lines(file: TextIO, source: str) -> Iterator[str]:
 
 def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
     with open_text(path, encoding) as file:
-        return [line.rstrip("\n") for line in lines(file, path) if line.strip()]
+        return [line.rstrip() for line in lines(file, path) if line.strip()]
 
 
 DECODER, GAP = json.JSONDecoder(parse_float=Number, strict=False), re.compile(r"[\s,\ufeff]*")
@@ -185,7 +187,9 @@ def table_rows(file: TextIO, source: str, header_score: Callable[[list[str]], in
     names = [name.strip().lower() for name in header if name.strip()]
     require(len(set(names)) == len(names), f"{source}:{start + 1}: two columns have the same name")
     file.seek(0)
-    reader = csv.reader(islice(lines(file, source), start + 1, None), delimiter=separator, strict=True)
+    spaced = all(name.startswith(" ") for name in header[1:])  # typed as "a, b"
+    body = islice(lines(file, source), start + 1, None)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         where = f"{source}:{start + 2 + reader.line_num}"
         try:

@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import commands, decoding, limits, pretraining, text, tuning
+from bench import commands, decoding, limits, pretraining, scaling, text, tuning
 from bench.common import Row, random_smollm2
 
-ROWS: dict[str, Row] = tuning.ROWS | pretraining.ROWS | decoding.ROWS | commands.ROWS | text.ROWS
+ROWS: dict[str, Row] = tuning.ROWS | pretraining.ROWS | decoding.ROWS | commands.ROWS | text.ROWS | scaling.ROWS
 
 
 def measure(row: str, side: str, args: argparse.Namespace) -> dict:
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--work", help=argparse.SUPPRESS)
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    args.data = args.data.resolve()
     if args.side:
         result = ROWS[args.side[0]].sides[args.side[1]](args)
         print("\nresult", json.dumps({"gigabytes": limits.peak_memory(args.device)} | result))

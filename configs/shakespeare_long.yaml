@@ -1,0 +1,17 @@
+tokenizer:
+  vocab_size: 512
+model:
+  hidden_size: 160
+  num_hidden_layers: 4
+  num_attention_heads: 5
+  intermediate_size: 384
+  qk_norm: true
+  residual_dropout: 0.1
+pretrain:
+  max_len: 192
+  batch_size: 16
+  steps: 3600
+  lr: 8e-3
+  weight_decay: 0.3
+  decay: 0.7
+  val_every: 400
