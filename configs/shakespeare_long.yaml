@@ -6,12 +6,12 @@ model:
   num_attention_heads: 5
   intermediate_size: 384
   qk_norm: true
-  residual_dropout: 0.1
+  residual_dropout: 0.15
 pretrain:
   max_len: 192
   batch_size: 16
-  steps: 3600
+  steps: 2400
   lr: 8e-3
-  weight_decay: 0.3
+  weight_decay: 0.5
   decay: 0.7
   val_every: 400
