@@ -32,7 +32,7 @@ def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> to
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Have malloc reuse what tensors free. Getting fresh pages from the kernel can be a third of a step.
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
-        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
     return device
 
 
@@ -62,7 +62,7 @@ def micro_tokens(device: torch.device, config: ModelConfig) -> int:
     per_token = 100 * config.num_hidden_layers * config.hidden_size + 8 * config.vocab_size  # bytes, roughly
     if device.type == "cuda":
         return max(256, min(32768, torch.cuda.get_device_properties(device).total_memory // 3 // per_token))
-    return max(256, min(4096, 900_000_000 // per_token))
+    return max(256, min(2048, 900_000_000 // per_token))
 
 
 def convolved(layer: Linear, x: Tensor) -> Tensor:

@@ -328,7 +328,8 @@ class Transformer(nn.Module):
         else:
             hidden, routing = self(ids, positions, sight)
             hidden, targets = hidden[0].index_select(0, edges[0]), ids[0, edges[1]]
-        rows = 2 ** (23 if ids.is_cpu else 29) // self.config.vocab_size  # logits are large: make a few at a time
+        # Logits are large, so they are made in parts; on a CPU under 32 MB, which malloc can reuse.
+        rows = (7_000_000 if ids.is_cpu else 500_000_000) // self.config.vocab_size
         lean = self.recompute == len(self.layers)
         head = partial(checkpoint, self.cross_entropy, use_reentrant=False) if lean else self.cross_entropy
         return torch.cat(list(map(head, hidden.split(rows), targets.split(rows)))), routing

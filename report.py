@@ -15,6 +15,8 @@ from cli import RANK, require
 from config import Config
 from runs import METRICS
 
+SHOWN = ["val_loss", "val_bpb", "val_accuracy", "val_margin", "val_chosen_logp", "val_rejected_logp"]
+
 
 def progress(items: Any, name: str, **options: Any) -> tqdm:
     return tqdm(items, name, disable=RANK > 0, mininterval=0.2 if sys.stderr.isatty() else 10, **options)
@@ -48,7 +50,7 @@ class Report:
             self.bar.update(step - self.bar.n)
             if self.wandb:
                 self.wandb.log(line)
-            if shown := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("val_") and isinstance(v, float)]:
+            if shown := [f"{key} {metrics[key]:.4f}" for key in SHOWN if key in metrics]:
                 for layer in metrics.get("val_expert_load", []):
                     shown.append("load " + "/".join(f"{share:.0%}" for share in layer))
                 self.say(f"step {step}: {', '.join(shown)}")

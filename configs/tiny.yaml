@@ -29,7 +29,7 @@ dpo:
   data: data/builtin/pairs.jsonl
   val_data: data/builtin/pairs_val.jsonl
   batch_size: 16
-  steps: 80
+  steps: 120
   lr: 2e-4
   nll_weight: 0.5
   sample_prompt: Write a story about a fox named Mia.

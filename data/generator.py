@@ -18,7 +18,7 @@ FILES: dict[str, tuple[Callable[[random.Random, bool], Iterator[stories.Row]], i
     "chats": (stories.chats, 6000),
     "chats_val": (stories.chats, 200),
     "pairs": (stories.pairs, 2000),
-    "pairs_val": (stories.pairs, 200),
+    "pairs_val": (stories.question_pairs, 200),
     "quiz": (stories.quiz, 500),
     "quiz_no_story": (partial(stories.quiz, with_story=False), 500),
     "agent_texts": (traces.texts, 30000),

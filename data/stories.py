@@ -205,14 +205,24 @@ def chats(rng: random.Random, held_out: bool) -> Iterator[Row]:
         }
 
 
-def pairs(rng: random.Random, held_out: bool) -> Iterator[Row]:
+def question_pairs(rng: random.Random, held_out: bool) -> Iterator[Row]:
     while True:
         language, facts, story = draw(rng, held_out)
         ((question, short, full),) = ask(rng, language, facts)
         yield {"prompt": f"{story}\n{question}", "chosen": full, "rejected": short}
 
 
+def pairs(rng: random.Random, held_out: bool) -> Iterator[Row]:
+    """Full sentences are preferred. So that they do not spread to every reply, stories and small talk are too."""
+    for pair in question_pairs(rng, held_out):
+        language, facts, story = draw(rng, held_out)
+        request, (_, _, beside_the_point) = fill(rng, rng.choice(language.requests), facts), *ask(rng, language, facts)
+        greeting, reply = map(rng.choice, rng.choice(language.small_talk))
+        prompt, chosen = (request, story) if rng.random() < 0.7 else (greeting, reply)
+        yield pair if rng.random() < 0.7 else {"prompt": prompt, "chosen": chosen, "rejected": beside_the_point}
+
+
 def quiz(rng: random.Random, held_out: bool, with_story: bool = True) -> Iterator[Row]:
-    for pair in pairs(rng, held_out):
+    for pair in question_pairs(rng, held_out):
         prompt = pair["prompt"] if with_story else pair["prompt"].rpartition("\n")[2]
         yield {"prompt": prompt, "answers": [pair["rejected"], pair["chosen"]]}

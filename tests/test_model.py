@@ -80,7 +80,7 @@ def test_balance_loss_is_one_when_even_and_ignores_padding(top_k):
 def test_recomputed_activations_and_a_chunked_head_give_the_same_gradients():
     model = random_model(num_experts=4)
     plain = torch.autograd.grad(model.token_losses(IDS)[0].mean(), list(model.parameters()))
-    model.recompute, model.config.vocab_size = 2, 2**17  # the head then takes 64 rows at a time
+    model.recompute, model.config.vocab_size = 2, 2**17  # the head then takes 53 rows at a time
     close(torch.autograd.grad(model.token_losses(IDS)[0].mean(), list(model.parameters())), plain)
 
 
