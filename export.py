@@ -137,7 +137,7 @@ def export(name: str, path: Path, dtype: str) -> None:
         cli.require(not applies, f"llama.cpp cannot run {name} faithfully: {reason}")
     with files.replacing(path) as partial:
         writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH[ARCHITECTURES[family]]])
-        writer.add_name(path.stem)
+        writer.add_name(cli.text(path.stem))
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
         write_shape(writer, c)
         write_tokenizer(writer, tokenizer, c.vocab_size)
@@ -146,7 +146,7 @@ def export(name: str, path: Path, dtype: str) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    files.write(path.with_suffix(".Modelfile"), modelfile(path.name, tokenizer, c.max_position_embeddings))
+    files.write(path.with_suffix(".Modelfile"), modelfile(cli.text(path.name), tokenizer, c.max_position_embeddings))
     cli.note(f"wrote {path} and {path.with_suffix('.Modelfile')}")
 
 

@@ -47,6 +47,11 @@ def pick_dtype(name: str, device: torch.device, config: ModelConfig, decoding: b
     return torch.float32
 
 
+def compiles_whole(model: Transformer, dtype: torch.dtype) -> bool:
+    """torch.compile has a grouped product for experts only in bf16 on CUDA."""
+    return not model.config.num_experts or (model.frequencies.is_cuda and dtype == torch.bfloat16)
+
+
 def narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a weight. Tuning moves most weights by less than half a bf16 step, so rounding to the nearest would
     put them back. Dithered, each rounds up in proportion to how far it moved, and the change survives on average."""

@@ -32,5 +32,8 @@ def load(
     folder, device = checkpoint.find(name), hardware.pick_device(args.device, compile=compile)
     config = checkpoint.read_config(folder, {k: v for k, v in vars(args).items() if k.startswith("rope_") and v})
     tokenizer = checkpoint.load_tokenizer(folder)
-    model = checkpoint.load_model(folder, config, hardware.pick_dtype(args.dtype, device, config, alone))
-    return hardware.prepare_inference(model, device, compile), tokenizer
+    dtype = hardware.pick_dtype(args.dtype, device, config, alone)
+    model = checkpoint.load_model(folder, config, dtype)
+    model = hardware.prepare_inference(model, device, compile)
+    require(not compile or hardware.compiles_whole(model, dtype), "with experts, --compile needs CUDA and bfloat16")
+    return model, tokenizer

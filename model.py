@@ -201,7 +201,7 @@ class ExpertLinear(nn.Module):
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         aligned = self.weight.size(1) % 8 == self.weight.size(2) % 8 == 0
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-        if aligned and (dtype == torch.bfloat16 and not x.is_mps or x.is_cpu and not torch.compiler.is_compiling()):
+        if aligned and (x.is_cpu or (x.is_cuda and dtype == torch.bfloat16)):
             return F.grouped_mm(x.to(dtype), self.weight.to(dtype).mT, offs=ends)
         return torch.cat(list(map(F.linear, x.tensor_split(ends[:-1].tolist()), self.weight)))
 

@@ -104,10 +104,9 @@ class Trainer:
             model.config.attention = "written_out"  # in bf16 on a CPU, SDPA's backward pass takes three times as long
         self.optimizer = Optimizer(model, stage, self.dtype)
         if config.compile:
-            dynamic = isinstance(task.train, Examples) or None
-            for block in model.layers:  # compiled once, since all blocks share their code
-                block.compile(dynamic=dynamic)
-            model.cross_entropy = torch.compile(model.cross_entropy, dynamic=dynamic)  # type: ignore[method-assign]
+            for block in model.layers:  # they share their code; a second length makes it general to all lengths
+                (block if hardware.compiles_whole(model, self.dtype) else block.self_attn).compile()
+            model.cross_entropy = torch.compile(model.cross_entropy)  # type: ignore[method-assign]
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)

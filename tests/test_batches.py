@@ -70,7 +70,7 @@ def test_validation_windows_score_every_token_but_the_first_once():
     close(batches[-1].score(model)[0][0], expected)
 
 
-def test_packed_rows_of_any_length_compile_to_one_graph():
+def test_packed_rows_of_any_length_compile_only_twice():
     graphs, model = [], random_model()
 
     def record(graph, _):
@@ -78,8 +78,8 @@ def test_packed_rows_of_any_length_compile_to_one_graph():
         return graph
 
     for block in model.layers:
-        block.compile(backend=record, fullgraph=True, dynamic=True)
-    for seed, n in enumerate([9, 14, 20]):
+        block.compile(backend=record, fullgraph=True)
+    for seed, n in enumerate([9, 14, 20, 30]):
         (batch,) = Examples([sequences(seed, n)]).batches([0], 9999, CPU, compiled=True)
         close(batch.score(model)[0], batch.score(random_model())[0])
-    assert len(graphs) == 1
+    assert len(graphs) == 2
