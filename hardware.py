@@ -76,7 +76,7 @@ def convolved(layer: Linear, x: Tensor) -> Tensor:
     return F.conv2d(pixels, layer.weight[:, :, None, None], layer.bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
-def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtype) -> None:
+def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtype, compiled: bool) -> None:
     """Frozen matrices go to `dtype` once, where autocast would convert them at every use."""
     for weight in model.parameters():
         if not weight.requires_grad and weight.dim() > 1:
@@ -85,7 +85,8 @@ def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtyp
     for name, norm in model.named_modules():  # likewise a norm's output, which several layers read and keep
         if name.endswith("layernorm") and dtype != torch.float32:
             norm.register_forward_hook(lambda _, __, output: output.to(dtype))
-    if device.type == "cpu" and dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    plain_cpu = device.type == "cpu" and dtype == torch.float32 and not compiled
+    if plain_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
         for layer in model.modules():
             if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:
                 layer.forward = partial(convolved, layer)  # type: ignore[method-assign]

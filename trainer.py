@@ -99,7 +99,7 @@ class Trainer:
         self.budget = stage.micro_tokens or hardware.micro_tokens(device, model.config)
         self.steps = count_steps(stage, len(task.train))
         self.loss_scale = 16.0 if self.dtype == torch.float16 else 1.0  # losses are sums, so already large
-        hardware.prepare_training(model, device, self.dtype)
+        hardware.prepare_training(model, device, self.dtype, config.compile)
         if device.type == "cpu" and self.dtype == torch.bfloat16 and "attention" not in config.model:
             model.config.attention = "written_out"  # in bf16 on a CPU, SDPA's backward pass takes three times as long
         self.optimizer = Optimizer(model, stage, self.dtype)
