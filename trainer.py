@@ -105,7 +105,7 @@ class Trainer:
         self.optimizer = Optimizer(model, stage, self.dtype)
         if config.compile:
             for block in model.layers:  # they share their code; a second length makes it general to all lengths
-                (block if hardware.compiles_whole(model, self.dtype) else block.self_attn).compile()
+                block.get_submodule("" if hardware.compiles_whole(model, self.dtype) else "self_attn").compile()
             model.cross_entropy = torch.compile(model.cross_entropy)  # type: ignore[method-assign]
 
     def autocast(self) -> AbstractContextManager:
