@@ -48,7 +48,7 @@ def act(action: str | None, toolbox: list[Tool]) -> str:
     try:
         return str(by_name[call[1].lower()](call[2].strip()))
     except Exception as error:  # whatever a tool raises, the model may recover from
-        return f"Error: {error or type(error).__name__}"
+        return f"Error: {str(error) or type(error).__name__}"
 
 
 def run(

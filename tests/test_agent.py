@@ -140,3 +140,10 @@ def test_command_line(project, capsys):
     script("pretrain", "--config", "run.yaml", "--out", "out/long", "--pretrain.max_len", 512, "--pretrain.steps", 1)
     script("agent", "--question", "1+1?", "--docs", "texts.jsonl", "--max_steps", 1, "--json")
     assert printed(capsys) == [{"question": "1+1?", "answer": None, "reason": "step limit"}]
+
+
+def test_an_exception_without_a_message_is_named():
+    def broken(text):
+        raise TimeoutError
+
+    assert agent.act("broken[a]", [broken]) == "Error: TimeoutError"
