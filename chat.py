@@ -67,6 +67,7 @@ class ChatTokenizer:
         probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}], [], False)
         closing = [i for i in self.encode_rendered(probe.rpartition("ANSWER")[2]) if i in self.special]
         self.turn_end = closing[0] if closing else self.eos
+        self.knows_tools = bool(re.search(r"\btools\b", self.template))
         self.knows_chat = self.has_template and self.turn_end in (stop_ids or self.stop_ids)
         self.stop_ids = list(dict.fromkeys([*self.stop_ids, self.turn_end]))
 
@@ -133,7 +134,7 @@ class ChatTokenizer:
 
     def spell_out_tools(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """A template that knows nothing of tools would drop them, so for it they are written into the text."""
-        if tools and not re.search(r"\btools\b", self.template):
+        if tools and not self.knows_tools:
             listing = "You can call these tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             has_system = bool(messages) and messages[0]["role"] == "system"
             opening = messages[0]["content"] + "\n\n" + listing if has_system else listing

@@ -54,7 +54,7 @@ def encode(record: Record, tokenizer: ChatTokenizer, max_len: int, pair: bool, c
         return []
     require(not pair or sum(map(len, kept)) == 2, f"{record.where}: this model's template allows one answer a side")
     counts[f"cut at max_len {max_len}"] += sides != kept
-    counts["with tools written out as text"] += bool(record.tools) and "tools" not in tokenizer.template
+    counts["with tools written out as text"] += bool(record.tools) and not tokenizer.knows_tools
     return [row for side in kept for row in side]
 
 
