@@ -100,7 +100,7 @@ def load_tokenizer(folder: Path) -> ChatTokenizer:
 
 
 def read_tensors(paths: list[Path], dtype: torch.dtype) -> dict[str, Tensor]:
-    """With our names: no `model.` in front, and each layer's experts stacked. One is converted at a time."""
+    """With our names: no `model.` in front, and each layer's experts stacked. Only matrices take `dtype`."""
     tensors: dict[str, Tensor] = {}
     for path in paths:
         try:
@@ -108,7 +108,8 @@ def read_tensors(paths: list[Path], dtype: torch.dtype) -> dict[str, Tensor]:
                 for name in file.offset_keys():
                     ours = re.sub(r"^(base_model\.)?(model\.)*|base_layer\.", "", name)
                     if not name.endswith("rotary_emb.inv_freq"):  # old files store this constant
-                        tensors[ours] = narrow(file.get_tensor(name), dtype)
+                        tensor = file.get_tensor(name)
+                        tensors[ours] = narrow(tensor, dtype if tensor.dim() > 1 else torch.float32)
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged: {error}") from None
     for name in [name for name in tensors if ".experts.0." in name]:

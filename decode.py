@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -14,7 +15,7 @@ import hardware
 from batches import shared_length
 from chat import ChatTokenizer
 from cli import require
-from model import KVCache, Sight, Transformer
+from model import KVCache, Sight, Transformer, working_dtype
 from records import Message
 
 CHUNK = 256  # prompt tokens in one pass
@@ -29,6 +30,7 @@ class Sampling:
     max_new_tokens: int = 256
     stop: list[str] = field(default_factory=list)
     seed: int | None = None
+    batch_size: int = 16
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "--temperature must be 0 (greedy) or more")
@@ -67,8 +69,10 @@ def sample(logits: Tensor, s: Sampling, seen: list[list[int]], draws: list[float
 class Reply:
     """A reply as it grows. `finish_reason` becomes "stop" at an end token or a stop string, else "length"."""
 
-    def __init__(self, prompt: list[int], limit: int, stop: list[str], tokenizer: ChatTokenizer) -> None:
-        self.tokens, self.ids, self.limit, self.stop, self.tokenizer = list(prompt), list[int](), limit, stop, tokenizer
+    def __init__(self, prompt: list[int], number: int, s: Sampling, context: int, tokenizer: ChatTokenizer) -> None:
+        self.tokens, self.ids, self.stop, self.tokenizer = list(prompt), list[int](), s.stop, tokenizer
+        self.limit = min(s.max_new_tokens, context - len(prompt))
+        self.dice = random.Random(None if s.seed is None else s.seed + number)  # its own, whatever else is in the batch
         self.text, self.finish_reason = "", ""
         self.decoded, self.characters = "", DecodeStream(skip_special_tokens=False)
         self.follows = {tuple(prompt[i - 3 : i]): i for i in range(3, len(prompt))}  # where each 3 tokens last led
@@ -110,21 +114,20 @@ class Decoder:
         self.device, self.context = model.frequencies.device, model.config.max_position_embeddings
         self.cache: list[KVCache] = []
         self.held: list[list[int]] = []  # for each row of the cache: it holds all but the last of these tokens
-        mode = "reduce-overhead" if self.device.type == "cuda" else None  # the whole step as one CUDA graph
-        self.step: Callable[..., Tensor] = torch.compile(self.logits, mode=mode) if compile else self.logits
+        options: dict = {"triton.cudagraphs": self.device.type == "cuda", "size_asserts": False}
+        options["guard_filter_fn"] = torch.compiler.skip_guard_on_all_nn_modules_unsafe  # the model does not change
+        self.step: Callable[..., Tensor] = torch.compile(self.logits, options=options) if compile else self.logits
 
     def reserve(self, rows: int, length: int) -> None:
-        if len(self.held) != rows or self.cache[0].keys.size(2) < length:
+        if len(self.held) != rows or self.cache[0].keys.size(1) < length:
             c, old = self.model.config, self.cache if len(self.held) == rows else []
-            shape = (rows, c.num_key_value_heads, 256 * math.ceil(length / 256), c.head_dim)
-            autocast = torch.is_autocast_enabled(self.device.type)
-            dtype = torch.get_autocast_dtype(self.device.type) if autocast else self.model.norm.weight.dtype
-            blank = partial(torch.zeros, shape, dtype=dtype, device=self.device)
-            self.cache = [KVCache(blank(), blank()) for _ in self.model.layers]
+            shape = (rows, c.num_key_value_heads, 256 * math.ceil(length / 256), c.head_dim)  # each head in one piece
+            blank = partial(torch.zeros, shape, dtype=working_dtype(self.model.norm.weight), device=self.device)
+            self.cache = [KVCache(blank().transpose(1, 2), blank().transpose(1, 2)) for _ in self.model.layers]
             self.held = self.held if old else [[]] * rows
-            for before, after in zip(sum(old, ()), sum(self.cache, ()), strict=False):
-                after[:, :, : before.size(2)] = before
-            for tensor in sum(self.cache, ()) if self.compiled else ():
+            for before, after in zip(chain(*old), chain(*self.cache), strict=False):
+                after[:, : before.size(1)] = before
+            for tensor in chain(*self.cache) if self.compiled else ():
                 torch._dynamo.mark_static_address(tensor)
 
     def hidden(self, ids: Tensor, positions: Tensor, length: int, cache: list[KVCache]) -> Tensor:
@@ -138,44 +141,51 @@ class Decoder:
         """Put all but the last token in the cache, starting from whichever row holds most of them."""
         done, _, donor = max((shared_length(held[:-1], tokens[:-1]), i == row, i) for i, held in enumerate(self.held))
         self.held[row] = []
-        for tensor in sum(self.cache, ()) if donor != row else ():
-            tensor[row, :, :done] = tensor[donor, :, :done]
-        view = [KVCache(k[row : row + 1], v[row : row + 1]) for k, v in self.cache]
+        for tensor in chain(*self.cache) if donor != row else ():
+            tensor[row, :done] = tensor[donor, :done]
+        view = [KVCache(k[row:], v[row:]) for k, v in self.cache]
         for start in range(done, len(tokens) - 1, CHUNK):
             end = min(start + CHUNK, len(tokens) - 1)
             ids = torch.tensor([tokens[start:end]], device=self.device)
             self.hidden(ids, torch.arange(start, end, device=self.device)[None], end, view)
         self.held[row] = tokens
 
-    def check(self, prompts: list[list[int]]) -> None:
-        n = max(map(len, prompts))
-        require(n < self.context, f"a prompt has {n} tokens, but the model's context is {self.context}: shorten it")
+    def seat(self, batch: list[Reply], waiting: Iterator[Reply]) -> None:
+        """A finished reply's row goes to a waiting one, or else to the batch's last, so that no row is idle."""
+        for row in range(len(self.held)):
+            if (row >= len(batch) or batch[row].finish_reason) and (reply := next(waiting, None)):
+                batch[row : row + 1] = [reply]
+                self.prefill(row, reply.tokens)
+        for row in reversed(range(0 if self.compiled else len(batch))):  # a compiled step has one shape
+            if batch[row].finish_reason and (last := batch.pop()) and row < len(batch):
+                self.prefill(row, last.tokens)
+                batch[row], self.held[len(batch)] = last, []
 
     @torch.inference_mode()
     def stream(self, prompts: list[list[int]], s: Sampling) -> Iterator[tuple[Reply, str]]:
-        """After each token, the reply that it belongs to and its new text."""
-        self.check(prompts)
-        prompts = [prompt or [self.tokenizer.eos] for prompt in prompts]
-        replies = [Reply(p, min(s.max_new_tokens, self.context - len(p)), s.stop, self.tokenizer) for p in prompts]
-        dice = [random.Random(None if s.seed is None else s.seed + row) for row in range(len(replies))]
-        self.reserve(len(replies), max(len(reply.tokens) + reply.limit for reply in replies))
-        for row, reply in enumerate(replies):
-            self.prefill(row, reply.tokens)
+        """After each token, the reply that it belongs to and its new text. Replies begin in the prompts' order."""
+        n = max(1, *map(len, prompts))
+        require(n < self.context, f"a prompt has {n} tokens, but the model's context is {self.context}: shorten it")
+        self.reserve(min(len(prompts), s.batch_size), min(n + s.max_new_tokens, self.context))
+        waiting = (Reply(p or [self.tokenizer.eos], i, s, self.context, self.tokenizer) for i, p in enumerate(prompts))
         least = 3 if hardware.CPU_BF16 or self.device.type != "cpu" else 10  # a wrong guess costs more there
-        while not all(reply.finish_reason for reply in replies):
-            guess = replies[0].guess(least) if self.speculate and len(replies) == 1 else []
-            ids = [[reply.tokens[-1], *guess] for reply in replies]
-            positions = [[len(reply.tokens) - 1 + i for i in range(len(guess) + 1)] for reply in replies]
-            length = self.cache[0].keys.size(2) if self.compiled else max(map(max, positions)) + 1
+        batch: list[Reply] = []
+        self.seat(batch, waiting)
+        while not all(reply.finish_reason for reply in batch):
+            guess = batch[0].guess(least) if self.speculate and len(batch) == 1 else []
+            ids = [[reply.tokens[-1], *guess] for reply in batch]
+            positions = [[len(reply.tokens) - 1 + i for i in range(len(guess) + 1)] for reply in batch]
+            length = self.cache[0].keys.size(1) if self.compiled else max(map(max, positions)) + 1
             logits = self.step(*torch.tensor([ids, positions], device=self.device), length)
             # Tokens are drawn just as without a guess. While they match it, the next logits are already here.
             for i, guessed in enumerate([*guess, None]):
-                tokens = sample(logits[:, i], s, [reply.tokens for reply in replies], [die.random() for die in dice])
-                for reply, token in zip(replies, tokens, strict=True):
+                tokens = sample(logits[:, i], s, [r.tokens for r in batch], [r.dice.random() for r in batch])
+                for reply, token in zip(batch, tokens, strict=True):
                     if not reply.finish_reason:
                         yield reply, reply.push(token)
-                if tokens[0] != guessed or replies[0].finish_reason:
+                if tokens[0] != guessed or batch[0].finish_reason:
                     break
+            self.seat(batch, waiting)
 
     def generate(self, prompts: list[list[int]], s: Sampling) -> list[Reply]:
         return list(dict.fromkeys(reply for reply, _ in self.stream(prompts, s)))

@@ -58,9 +58,9 @@ def choices(record: Record, tokenizer: ChatTokenizer, max_len: int) -> Example:
 
 
 def exact_match(decoder: Decoder, rows: list[Record], max_new_tokens: int) -> Scores:
-    prompts, replies = [decoder.tokenizer.prompt(row.prompt, row.tools) for row in rows], []
-    for i in progress(range(0, len(rows), 16), "generating"):
-        replies += decoder.generate(prompts[i : i + 16], Sampling(temperature=0, max_new_tokens=max_new_tokens))
+    prompts = [decoder.tokenizer.prompt(row.prompt, row.tools) for row in rows]
+    stream = decoder.stream(prompts, Sampling(temperature=0, max_new_tokens=max_new_tokens))
+    replies = dict.fromkeys(reply for reply, _ in progress(stream, "generating", unit=" tokens"))
     return {
         "exact_match": sum(row.accepts(reply.text) for reply, row in zip(replies, rows, strict=True)) / len(rows),
         "stopped": sum(reply.finish_reason == "stop" for reply in replies) / len(rows),

@@ -3,7 +3,7 @@
 import argparse
 import sys
 import time
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import cli
@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     add("--max_new_tokens", type=cli.count, default=default.max_new_tokens, help="the longest reply")
     add("--stop", type=cli.text, action="append", default=[], help="end before this text; may be repeated")
     add("--seed", type=int, help="makes sampling repeatable")
-    add("--batch_size", type=cli.count, default=16, help="prompts decoded together")
+    add("--batch_size", type=cli.count, default=default.batch_size, help="prompts decoded together")
     add("--compile", **cli.SWITCH, default=False, help="use torch.compile; it needs a C++ compiler")
     add("--speculate", **cli.SWITCH, default=True, help="guess ahead when the reply repeats earlier text")
     return parser.parse_args()
@@ -40,16 +40,13 @@ def parse() -> argparse.Namespace:
 
 def answer(decoder: Decoder, prompts: list[list[int]], sampling: Sampling, args: argparse.Namespace) -> str:
     """Print the replies, as they come if there is only one, and return the last."""
-    decoder.check(prompts)
     if decoder.compiled and not decoder.cache:
         cli.note("compiling: a minute the first time, then seconds")
-        next(decoder.stream(prompts[: args.batch_size], sampling))
+        next(decoder.stream(prompts, sampling))
     live, started, replies = len(prompts) == 1 and not args.json, time.perf_counter(), dict[Reply, None]()
-    for i in range(0, len(prompts), args.batch_size):
-        seeded = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + i)
-        for reply, text in decoder.stream(prompts[i : i + args.batch_size], seeded):
-            replies[reply] = None
-            print(text if live else "", end="", flush=True)
+    for reply, text in decoder.stream(prompts, sampling):
+        replies[reply] = None
+        print(text if live else "", end="", flush=True)
     speed = sum(len(reply.ids) for reply in replies) / (time.perf_counter() - started)
     for reply in replies:
         if args.json:

@@ -1,20 +1,20 @@
-"""What suits this machine: the device, the precision, the micro-batch and the matrix kernels."""
+"""What suits this machine: the device, the precision and the micro-batch."""
 
 import ctypes
+import gc
 import os
 import platform
 import shutil
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cli import UserError, require
-from model import Linear, ModelConfig, Transformer
+from model import ModelConfig, Transformer
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-CPU_BF16 = ONEDNN and torch.cpu._is_avx512_bf16_supported()  # elsewhere bf16 products are 8 times slower
+AVX512, GLIBC = torch.backends.cpu.get_cpu_capability() == "AVX512", platform.libc_ver()[0] == "glibc"
+CPU_BF16 = ONEDNN and AVX512 and torch.cpu._is_avx512_bf16_supported()  # elsewhere bf16 products are 8 times slower
 
 
 def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> torch.device:
@@ -29,7 +29,7 @@ def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> to
     if device.type == "cuda":
         torch.cuda.set_device(device)
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")  # it keeps a kernel for each shape that it meets
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if device.type == "cpu" and GLIBC:
         # Have malloc reuse what tensors free. Getting fresh pages from the kernel can be a third of a step.
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
@@ -47,15 +47,20 @@ def pick_dtype(name: str, device: torch.device, config: ModelConfig, decoding: b
     return torch.float32
 
 
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of that type at full speed."""
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_BF16)
+
+
 def compiles_whole(model: Transformer, dtype: torch.dtype) -> bool:
     """torch.compile has a grouped product for experts only in bf16 on CUDA."""
     return not model.config.num_experts or (model.frequencies.is_cuda and dtype == torch.bfloat16)
 
 
 def narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert a weight. Tuning moves most weights by less than half a bf16 step, so rounding to the nearest would
+    """Convert a matrix. Tuning moves most weights by less than half a bf16 step, so rounding to the nearest would
     put them back. Dithered, each rounds up in proportion to how far it moved, and the change survives on average."""
-    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16) or weight.dim() < 2:
+    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16):
         return weight.to(dtype)
     rows, columns = (torch.arange(n, device=weight.device) for n in weight.shape[-2:])
     dither = (rows[:, None] * 49471).short() + (columns * 40503).short()  # spread evenly over 16 bits
@@ -70,72 +75,8 @@ def micro_tokens(device: torch.device, config: ModelConfig) -> int:
     return max(256, min(2048, 900_000_000 // per_token))
 
 
-def convolved(layer: Linear, x: Tensor) -> Tensor:
-    """A linear layer as a 1x1 convolution, which runs on oneDNN: twice as fast as MKL on AMD's AVX-512."""
-    pixels = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
-    return F.conv2d(pixels, layer.weight[:, :, None, None], layer.bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
-def prepare_training(model: Transformer, device: torch.device, dtype: torch.dtype, compiled: bool) -> None:
-    """Frozen matrices go to `dtype` once, where autocast would convert them at every use."""
-    for weight in model.parameters():
-        if not weight.requires_grad and weight.dim() > 1:
-            weight.data = narrow(weight.data, dtype)
-    model.to(device)
-    for name, norm in model.named_modules():  # likewise a norm's output, which several layers read and keep
-        if name.endswith("layernorm") and dtype != torch.float32:
-            norm.register_forward_hook(lambda _, __, output: output.to(dtype))
-    plain_cpu = device.type == "cpu" and dtype == torch.float32 and not compiled
-    if plain_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        for layer in model.modules():
-            if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:
-                layer.forward = partial(convolved, layer)  # type: ignore[method-assign]
-
-
-class CpuLinear:
-    """For inference: layers that read the same input, as one matrix product. The first one called computes it.
-
-    Activations stay in fp32, while the weights, whose bytes set the speed, may be 16-bit.
-    """
-
-    def __init__(self, layers: list[Linear], compiled: bool) -> None:
-        self.matrix = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.data
-        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).float()
-        self.sizes, self.dtype = [layer.out_features for layer in layers], self.matrix.dtype
-        self.native = self.dtype == torch.float32 or (CPU_BF16 and self.dtype == torch.bfloat16)
-        self.tiled = ONEDNN and self.native and not compiled
-        if self.tiled:  # laid out once, in the order in which oneDNN reads it
-            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix)
-
-    def whole(self, x: Tensor) -> Tensor:
-        if self.tiled:
-            y = torch.ops.mkldnn._linear_pointwise.default(x.to(self.dtype), self.matrix, None, "none", [], "")
-        elif torch.compiler.is_compiling() and x.numel() == x.size(-1):  # becomes a loop, fused with its neighbours
-            y = (x[..., None, :] * self.matrix).sum(-1)
-        elif self.native or x.numel() <= 2 * x.size(-1):  # any CPU is quick at 16-bit matrix-vector products
-            y = F.linear(x.to(self.dtype), self.matrix)
-        else:
-            y = F.linear(x, self.matrix.float())
-        return y.float() if self.bias is None else y + self.bias
-
-    def part(self, i: int, x: Tensor) -> Tensor:
-        if i == 0:
-            self.parts = list(self.whole(x).split_with_sizes(self.sizes, -1))
-        return self.parts.pop(0)
-
-
-def prepare_inference(model: Transformer, device: torch.device, compiled: bool = False) -> Transformer:
-    model.eval().requires_grad_(False).to(device)
-    if device.type != "cpu":
-        return model
-    groups = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
-    for parent in [module for module in model.modules() if not isinstance(module, Linear)]:
-        for names in map(str.split, groups):
-            if isinstance(getattr(parent, names[0], None), Linear):
-                product = CpuLinear([getattr(parent, name) for name in names], compiled)
-                for i, name in enumerate(names):
-                    delattr(parent, name)
-                    setattr(parent, name, partial(product.part, i) if len(names) > 1 else product.whole)
-    for name, weight in model.named_parameters():
-        weight.data = weight.data if "embed_tokens" in name else weight.data.float()
-    return model
+def release_memory() -> None:
+    """Hand back what training has freed, which malloc was told to keep."""
+    gc.collect()
+    if GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

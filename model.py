@@ -86,6 +86,10 @@ class ModelConfig:
         self.rope_original_context = self.rope_original_context or original
 
 
+def working_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 class Linear(nn.Linear):
     def __init__(self, n_in: int, n_out: int, bias: bool = False) -> None:
         super().__init__(n_in, n_out, bias)
@@ -129,12 +133,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class KVCache(NamedTuple):
     """One layer's keys and values, allocated once and written by position."""
 
-    keys: Tensor  # (batch, kv_heads, capacity, head_dim)
+    keys: Tensor  # (batch, capacity, kv_heads, head_dim)
     values: Tensor
 
     def update(self, k: Tensor, v: Tensor, positions: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        slots = positions[:, None, :, None].expand_as(k)
-        return self.keys.scatter_(2, slots, k)[:, :, :length], self.values.scatter_(2, slots, v)[:, :, :length]
+        rows = torch.arange(len(k), device=k.device)[:, None]
+        self.keys[rows, positions], self.values[rows, positions] = k, v
+        return self.keys[: len(k), :length], self.values[: len(k), :length]
 
 
 class Sight(NamedTuple):
@@ -163,9 +168,9 @@ class Attention(nn.Module):
         if self.config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, *rope).type_as(v), rotate(k, *rope).type_as(v)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         if cache and sight:
             k, v = cache.update(k, v, positions, length=sight.masks[0].size(3))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         if sight is None or sight.keys is None:
             y = self.attend(q, k, v, sight.masks[0] if sight else None)
         else:
@@ -199,8 +204,7 @@ class ExpertLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, n_out, n_in))
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        aligned = self.weight.size(1) % 8 == self.weight.size(2) % 8 == 0
-        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        aligned, dtype = self.weight.size(1) % 8 == self.weight.size(2) % 8 == 0, working_dtype(x)
         if aligned and (x.is_cpu or (x.is_cuda and dtype == torch.bfloat16)):
             return F.grouped_mm(x.to(dtype), self.weight.to(dtype).mT, offs=ends)
         return torch.cat(list(map(F.linear, x.tensor_split(ends[:-1].tolist()), self.weight)))
@@ -233,12 +237,16 @@ class MoE(nn.Module):
         if c.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
         visits = torch.zeros_like(probs).scatter_(1, chosen, 1.0)
+        place = visits.long().cumsum(0).gather(1, chosen)  # in its expert's queue, from 1
         if c.capacity_factor and self.training:  # first come, first served; the rest pass by the residual
-            capacity = math.ceil(c.capacity_factor * chosen.numel() / c.num_experts)
-            weights = weights * (visits.cumsum(0).gather(1, chosen) <= capacity)
-        order = chosen.flatten().argsort(stable=True)  # all visits, sorted by expert
-        y = self.experts(tokens.index_select(0, order // top_k), visits.sum(0).cumsum(0).int())
-        y = y.index_select(0, order.argsort()).view(*chosen.shape, -1)  # (tokens, top_k, hidden)
+            weights = weights * (place <= math.ceil(c.capacity_factor * chosen.numel() / c.num_experts))
+        unit = 32 if self.training else 1  # kernels are built for each shape, so pad the queues to few lengths
+        ends = ((visits.sum(0) / unit).ceil() * unit).cumsum(0).int()
+        size = unit * math.ceil((chosen.numel() + (unit - 1) * c.num_experts) / unit)  # the last queue takes the rest
+        ends[-1:].fill_(size)
+        slots = ends[chosen] - place  # (tokens, top_k): the queues lie end to end
+        queues = tokens.new_zeros(size, c.hidden_size).index_put((slots,), tokens[:, None])
+        y = F.embedding(slots, self.experts(queues, ends))  # (tokens, top_k, hidden)
         return (y * weights[..., None].type_as(y)).sum(1).view_as(x), torch.stack([visits / top_k, probs])
 
 
@@ -307,7 +315,7 @@ class Transformer(nn.Module):
         positions = torch.arange(ids.size(1), device=ids.device)[None] if positions is None else positions
         angles = positions[:, :, None, None] * self.frequencies  # (batch, time, 1, head_dim / 2), in fp32
         gain = 0.1 * math.log(c.rope_factor) + 1 if c.rope_scaling == "yarn" else 1.0
-        cos, sin = (gain * angles.cos()).type_as(x), (gain * angles.sin()).type_as(x)
+        cos, sin = (gain * angles.cos()).to(working_dtype(x)), (gain * angles.sin()).to(working_dtype(x))
         rope, routings = (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)), []
         for i, block in enumerate(self.layers):
             inputs = (x, rope, positions, sight, cache[i] if cache else None)

@@ -65,7 +65,9 @@ def run_stage(
         resume = folder.resumable and not changes  # with --overwrite too: that is the same command run again
         task = prepare(config, name, stage_task, open_start(config, start))
     with enough_memory(name):
-        trainer = Trainer(build(config, task, name, start), task, config, getattr(config, name), device)
+        model = build(config, task, name, start, hardware.pick_dtype(config.dtype, device, task.model))
+        trainer = Trainer(model, task, config, getattr(config, name), device)
+        del model
         if RANK == 0:
             command.remember()
         if RANK == 0 and not resume:
@@ -102,10 +104,15 @@ def prepare(config: Config, name: str, stage_task: Prepare, start: Start | None)
     return task
 
 
-def build(config: Config, task: Task, name: str, start: str | None) -> Transformer:
+def build(config: Config, task: Task, name: str, start: str | None, dtype: torch.dtype = torch.float32) -> Transformer:
+    """Under LoRA the matrices are frozen, so they are held in `dtype` alone."""
     torch.manual_seed(config.seed)
-    model = checkpoint.load_model(checkpoint.find(start), task.model) if start else Transformer(task.model).initialise()
-    if (stage := getattr(config, name)).uses_lora:
+    stage = getattr(config, name)
+    if start:
+        model = checkpoint.load_model(checkpoint.find(start), task.model, dtype if stage.uses_lora else torch.float32)
+    else:
+        model = Transformer(task.model).initialise()
+    if stage.uses_lora:
         tokenizer = task.tokenizer
         markup = {*tokenizer.prompt([{"role": "user", "content": "?"}]), tokenizer.turn_end} & tokenizer.special
         lora.wrap(model, **asdict(stage.lora), new_tokens=[] if tokenizer.knows_chat else sorted(markup))
@@ -118,8 +125,10 @@ def save(trainer: Trainer, folder: runs.StageFolder) -> None:
         adapter = folder.path / "adapter"
         checkpoint.save_adapter(adapter, model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha)
         del trainer.model, trainer.optimizer, model
+        hardware.release_memory()
         model = checkpoint.load_model(adapter, task.model)
     checkpoint.save_model(folder.path, model.cpu(), task.tokenizer, chat=isinstance(stage, Tuning))
+    del model
     if task.prompts:
         files.write(folder.path / runs.PROMPTS, "\n".join(sorted(task.prompts)))
     report.plot(folder.path)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 import checkpoint
+import cpu
 import hardware
 import ranks
 from batches import Batch, Examples, Windows
@@ -99,14 +100,22 @@ class Trainer:
         self.budget = stage.micro_tokens or hardware.micro_tokens(device, model.config)
         self.steps = count_steps(stage, len(task.train))
         self.loss_scale = 16.0 if self.dtype == torch.float16 else 1.0  # losses are sums, so already large
-        hardware.prepare_training(model, device, self.dtype, config.compile)
-        if device.type == "cpu" and self.dtype == torch.bfloat16 and "attention" not in config.model:
-            model.config.attention = "written_out"  # in bf16 on a CPU, SDPA's backward pass takes three times as long
-        self.optimizer = Optimizer(model, stage, self.dtype)
-        if config.compile:
+        self.optimizer = Optimizer(model.to(device), stage, self.dtype)
+        self.speed_up()
+
+    def speed_up(self) -> None:
+        model, dtype = self.model, self.dtype
+        for name, norm in model.named_modules():  # autocast would convert its output once for each layer that reads it
+            if name.endswith("layernorm") and dtype != torch.float32:
+                norm.register_forward_hook(lambda _, __, output: output.to(dtype))
+        if self.device.type == "cpu" and dtype == torch.bfloat16 and "attention" not in self.config.model:
+            model.config.attention = "written_out"  # there, SDPA's backward pass takes three times as long
+        if self.config.compile:
             for block in model.layers:  # they share their code; a second length makes it general to all lengths
-                block.get_submodule("" if hardware.compiles_whole(model, self.dtype) else "self_attn").compile()
+                block.get_submodule("" if hardware.compiles_whole(model, dtype) else "self_attn").compile()
             model.cross_entropy = torch.compile(model.cross_entropy)  # type: ignore[method-assign]
+        elif self.device.type == "cpu":
+            cpu.for_training(model, dtype)
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -147,17 +156,18 @@ class Trainer:
         grad, count = ranks.combine(self.optimizer.grad), sums.pop("count")
         norm = grad.div_(count * self.loss_scale).norm()
         grad.mul_(((self.stage.clip or math.inf) / (norm + 1e-6)).clamp(max=1))
-        # Only here does the host wait for the device: nothing is applied before it is known to be finite.
-        metrics: dict = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}
         lr = (self.stage.lr or 0) * schedule(step, self.steps, self.stage.warmup, self.stage.decay)
-        if math.isfinite(metrics["loss"] + norm.item()):
+        if self.dtype == torch.float16 and not norm.isfinite() and self.loss_scale > 1e-6:
+            self.loss_scale /= 2  # it overflowed: skip the step
+        else:
             self.optimizer.step(lr)
             self.loss_scale *= 2 if self.dtype == torch.float16 and step % 200 == 0 else 1
-            return metrics | {"lr": lr, "grad_norm": norm.item()}
-        overflow = self.dtype == torch.float16 and math.isfinite(metrics["loss"]) and self.loss_scale > 1e-6
-        require(overflow, f"the loss or gradient of step {step} is not finite, so it was not applied: {DIVERGED}")
-        self.loss_scale /= 2  # fp16 overflowed: skip the step
-        return metrics
+            sums["grad_norm"] = norm * count
+        # The whole step has been queued on the device. Only now does the host wait for it.
+        metrics = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}
+        finite = math.isfinite(metrics["loss"] + metrics.get("grad_norm", 0))
+        require(finite, f"the loss or gradient of step {step} is not finite, so it was not saved: {DIVERGED}")
+        return metrics | {"lr": lr}
 
     def validate(self) -> dict:
         if not len(self.task.val):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from conftest import CPU, chat, close, logits, printed, random_model, refusal, script
 
-import hardware
+import loading
 from cli import UserError
 from decode import Decoder, Reply, Sampling, sample
 
@@ -67,12 +67,8 @@ def test_cpu_kernels_equal_plain_layers(dtype, length):
         weight.data = weight.data.to(dtype).float()
     expected = logits(model, [IDS[:length]])
     for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
-    close(
-        logits(hardware.prepare_inference(model, CPU), [IDS[:length]]),
-        expected,
-        1e-4 if dtype == torch.float32 else 0.1,
-    )
+        weight.data = weight.data.to(dtype if weight.dim() > 1 else torch.float32)
+    close(logits(loading.ready(model, CPU), [IDS[:length]]).float(), expected, 1e-4 if dtype == torch.float32 else 0.1)
 
 
 def test_a_decode_step_is_one_graph_with_static_shapes(tokenizer):
@@ -122,7 +118,7 @@ def test_rows_that_the_tokenizer_lacks_are_never_drawn(tokenizer):
 )
 def test_streamed_text_equals_whole_text(cut, stop, expected, tokenizer):
     ids = list("a\ufffd龘🧑‍🚀 END b".encode())  # our first 256 tokens are the bytes
-    reply, chunks = Reply([], len(ids) - cut, stop, tokenizer), []
+    reply, chunks = Reply([], 0, Sampling(stop=stop), len(ids) - cut, tokenizer), []
     while not reply.finish_reason:
         chunks.append(reply.push(ids.pop(0)))
     assert "".join(chunks) == reply.text == expected

@@ -1,0 +1,83 @@
+"""Quicker ways for a CPU to compute what model.py says. They are swapped into a model, and tested equal to it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hardware
+from model import Linear, Transformer
+
+
+class CrossEntropy(torch.autograd.Function):
+    """-log softmax(logits)[target], and its gradient softmax - one-hot, with no fp32 copy of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        probs, at = logits.softmax(-1), (torch.arange(len(targets)), targets)
+        losses = logits.amax(-1).float() - logits[at] - probs.amax(-1).float().log()  # the largest cannot underflow
+        probs[at] = 0
+        probs[at] = -probs.sum(-1)  # p - 1, which 16 bits would round to 0 as p nears 1
+        ctx.save_for_backward(probs)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        (slope,) = ctx.saved_tensors
+        return slope.mul_(grads[0][:, None].type_as(slope)), None
+
+
+def convolved(layer: Linear, x: Tensor) -> Tensor:
+    """A linear layer as a 1x1 convolution, which runs on oneDNN: twice as fast as MKL on AMD's AVX-512."""
+    pixels = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
+    return F.conv2d(pixels, layer.weight[:, :, None, None], layer.bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def for_training(model: Transformer, dtype: torch.dtype) -> None:
+    head = model.lm_head
+    model.cross_entropy = lambda hidden, targets: CrossEntropy.apply(head(hidden), targets)  # type: ignore[method-assign]
+    for layer in model.modules() if dtype == torch.float32 and hardware.AVX512 else ():
+        if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:
+            layer.forward = partial(convolved, layer)  # type: ignore[method-assign]
+
+
+class Joined:
+    """Layers that read the same input, as one matrix product. The first one called computes it for all."""
+
+    def __init__(self, layers: list[Linear], compiled: bool) -> None:
+        self.matrix = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.data
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self.sizes, self.native = [layer.out_features for layer in layers], hardware.is_native(self.matrix.dtype)
+        self.tiled = hardware.ONEDNN and self.native and not compiled
+        if self.tiled:  # laid out once, in the order in which oneDNN reads it
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 16)
+
+    def whole(self, x: Tensor) -> Tensor:
+        if self.tiled:
+            return torch.ops.mkldnn._linear_pointwise.default(x, self.matrix, self.bias, "none", [], "")
+        if torch.compiler.is_compiling() and x.numel() == x.size(-1):  # becomes a loop that runs at memory speed
+            x = x.as_strided(x.shape, x.stride())  # or x would be computed again for each row of the matrix
+            y = (x[..., None, :] * self.matrix).sum(-1)
+        elif self.native or x.numel() <= 2 * x.size(-1):  # any CPU is quick at 16-bit matrix-vector products
+            y = F.linear(x.type_as(self.matrix), self.matrix).type_as(x)
+        else:
+            y = F.linear(x, self.matrix.float())
+        return y if self.bias is None else y + self.bias
+
+    def part(self, i: int, x: Tensor) -> Tensor:
+        if i == 0:
+            self.parts = list(self.whole(x).split_with_sizes(self.sizes, -1))
+        return self.parts.pop(0)
+
+
+def for_inference(model: Transformer, compiled: bool) -> None:
+    groups = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
+    for parent in [module for module in model.modules() if not isinstance(module, Linear)]:
+        for names in map(str.split, groups):
+            if isinstance(getattr(parent, names[0], None), Linear):
+                product = Joined([getattr(parent, name) for name in names], compiled)
+                for i, name in enumerate(names):
+                    delattr(parent, name)
+                    setattr(parent, name, partial(product.part, i) if len(names) > 1 else product.whole)
