@@ -1,5 +1,6 @@
 """Quicker ways for a CPU to compute what model.py says. They are swapped into a model, and tested equal to it."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hardware
-from model import Linear, Transformer
+from model import Attention, Linear, Transformer
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -72,7 +73,18 @@ class Joined:
         return self.parts.pop(0)
 
 
+def attend(layer: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """To decode a batch in bf16, (k qᵀ)ᵀ reads the keys as they lie, where q kᵀ would rearrange them all."""
+    if mask is None or q.size(2) > 1 or len(q) < 4 or q.dtype != torch.bfloat16:
+        return Attention.attend(layer, q, k, v, mask)
+    grouped = (q * q.size(3) ** -0.5).view(*k.shape[:2], -1, q.size(3))
+    return ((k @ grouped.mT).mT.contiguous().where(mask, -math.inf).softmax(-1) @ v).view(q.shape)
+
+
 def for_inference(model: Transformer, compiled: bool) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            layer.attend = partial(attend, layer)  # type: ignore[method-assign]
     groups = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
     for parent in [module for module in model.modules() if not isinstance(module, Linear)]:
         for names in map(str.split, groups):

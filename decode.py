@@ -175,7 +175,7 @@ class Decoder:
             guess = batch[0].guess(least) if self.speculate and len(batch) == 1 else []
             ids = [[reply.tokens[-1], *guess] for reply in batch]
             positions = [[len(reply.tokens) - 1 + i for i in range(len(guess) + 1)] for reply in batch]
-            length = self.cache[0].keys.size(1) if self.compiled else max(map(max, positions)) + 1
+            length = self.cache[0].keys.size(1) if self.compiled else 16 * (max(map(max, positions)) // 16 + 1)
             logits = self.step(*torch.tensor([ids, positions], device=self.device), length)
             # Tokens are drawn just as without a guess. While they match it, the next logits are already here.
             for i, guessed in enumerate([*guess, None]):
