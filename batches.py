@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -101,15 +101,15 @@ class Examples:
 
     def batches(self, indices: list[int], budget: int, device: torch.device, compiled: bool = False) -> Iterator[Batch]:
         """Micro-batches of about `budget` tokens. An index past the end is a later epoch's."""
-        sizes, previous = [], list[int]()
-        indices = sorted((i % len(self) for i in indices), key=lambda i: self.examples[i][0].ids)
-        for i in indices:
-            sizes.append(0)
-            for ids in sorted(sequence.ids for sequence in self.examples[i]):
-                sizes[-1], previous = sizes[-1] + len(ids) - shared_length(previous, ids), ids
-        share = (sum(sizes) + 1) / (sum(sizes) // budget + 1)  # even parts, rather than full ones and a scrap
-        parts = (np.cumsum(sizes) - np.array(sizes) / 2) // share
-        groups = [np.array(indices)[parts == part].tolist() for part in np.unique(parts)]
+        groups, size, previous = list[list[int]](), budget, list[int]()
+        for i in sorted((i % len(self) for i in indices), key=lambda i: self.examples[i][0].ids):
+            rows = [previous, *sorted(sequence.ids for sequence in self.examples[i])]
+            new, previous = sum(len(b) - shared_length(a, b) for a, b in pairwise(rows)), rows[-1]
+            if size + new > budget:
+                groups.append([])
+                size = 0
+            groups[-1].append(i)
+            size += new
         run = 2**30 if compiled else 128 if device.type == "cpu" else 2048  # compiled code wants just one
         for group in groups:
             sequences = [sequence for i in group for sequence in self.examples[i]]

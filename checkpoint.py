@@ -138,7 +138,7 @@ def read_weights(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     if HEAD not in weights:  # PEFT repeats a tied embedding's rows, or unties the head to train it
         adapter.pop("lm_head" + lora.ROWS, None)
         if any(name.startswith(("lm_head", EMBEDDING)) for name in adapter):
-            weights[HEAD] = weights[EMBEDDING]
+            weights[HEAD] = weights[EMBEDDING].clone()
     rows = s.get("trainable_token_indices") or {}
     scale = s["lora_alpha"] / (math.sqrt(s["r"]) if s.get("use_rslora") else s["r"])
     lora.merge(weights, adapter, scale, rows if isinstance(rows, dict) else {"embed_tokens": rows})

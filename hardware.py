@@ -28,7 +28,8 @@ def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> to
         raise UserError(f"device {name} is not available here: use auto, cpu, cuda or mps") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")  # it keeps a kernel for each shape that it meets
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # both keep a kernel for each shape
+        os.environ.setdefault(cache, "128")
     if device.type == "cpu" and GLIBC:
         # Have malloc reuse what tensors free. Getting fresh pages from the kernel can be a third of a step.
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
@@ -72,7 +73,7 @@ def micro_tokens(device: torch.device, config: ModelConfig) -> int:
     per_token = 100 * config.num_hidden_layers * config.hidden_size + 8 * config.vocab_size  # bytes, roughly
     if device.type == "cuda":
         return max(256, min(32768, torch.cuda.get_device_properties(device).total_memory // 3 // per_token))
-    return max(256, min(2048, 900_000_000 // per_token))
+    return max(256, min(2048, 850_000_000 // per_token))
 
 
 def release_memory() -> None:

@@ -74,10 +74,9 @@ def merge(
     """Fold an adapter into plain weights, in fp32. It is used up as it goes, so it cannot be applied twice."""
     for name, weight in weights.items():
         layer = name.removesuffix(".weight")
-        weights[name] = weight = adapter.pop(name, weight).type_as(weight)  # PEFT may store a layer whole
+        weight.copy_(adapter.pop(name, weight))  # PEFT may store a layer whole
         if f"{layer}.lora_A.weight" in adapter and f"{layer}.lora_B.weight" in adapter:
             a, b = adapter.pop(f"{layer}.lora_A.weight"), adapter.pop(f"{layer}.lora_B.weight")
-            weights[name] = narrow(weight.float() + scale * b @ a, weight.dtype)
+            weight.copy_(narrow(weight.float().add_(scale * b @ a), weight.dtype))
         if layer + ROWS in adapter:
-            rows = adapter.pop(layer + ROWS).type_as(weight)
-            weights[name] = weight.index_copy(0, torch.tensor(new_tokens[layer]), rows)
+            weight[new_tokens[layer]] = adapter.pop(layer + ROWS).type_as(weight)

@@ -240,7 +240,7 @@ class MoE(nn.Module):
         place = visits.long().cumsum(0).gather(1, chosen)  # in its expert's queue, from 1
         if c.capacity_factor and self.training:  # first come, first served; the rest pass by the residual
             weights = weights * (place <= math.ceil(c.capacity_factor * chosen.numel() / c.num_experts))
-        unit = 32 if self.training else 1  # kernels are built for each shape, so pad the queues to few lengths
+        unit = 64 if x.is_cpu and chosen.numel() > 256 * c.num_experts else 1  # pad: a kernel is built for each length
         ends = ((visits.sum(0) / unit).ceil() * unit).cumsum(0).int()
         size = unit * math.ceil((chosen.numel() + (unit - 1) * c.num_experts) / unit)  # the last queue takes the rest
         ends[-1:].fill_(size)
