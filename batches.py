@@ -27,15 +27,18 @@ Example = list[Tokens]  # what must be scored together: a chat's rows, a pair's 
 @dataclass
 class Batch:
     examples: list[int]  # which of the data's examples these are
-    ids: Tensor
-    targets: np.ndarray  # the scored tokens
-    owners: Tensor  # for each of them, its sequence
-    paths: Sequence[np.ndarray]  # for each sequence, the places of its tokens
-    packing: tuple[Tensor, Sight, Tensor] | tuple[()] = ()  # positions, sight and edges
+    ids: Tensor  # (batch, time)
+    places: Tensor  # the places, in the flattened ids, whose next token is scored
+    targets: Tensor  # for each of them, that next token
+    owners: Tensor  # and the sequence that it belongs to
+    paths: Sequence[np.ndarray]  # for each sequence, the places of all its tokens
+    positions: Tensor | None = None
+    sight: Sight | None = None
 
     def score(self, model: Transformer) -> tuple[Tensor, Tensor | None]:
         """The summed log-probability of each sequence's scored tokens, and the routing."""
-        losses, routing = model.token_losses(self.ids, *self.packing)
+        hidden, routing = model(self.ids, self.positions, self.sight)
+        losses = model.token_losses(hidden.flatten(0, 1).index_select(0, self.places), self.targets)
         return losses.new_zeros(len(self.paths)).index_add(0, self.owners, -losses), routing
 
     @cached_property
@@ -44,9 +47,9 @@ class Batch:
         ones = torch.ones_like(self.owners, dtype=torch.float32)
         return ones.new_zeros(len(self.paths)).index_add(0, self.owners, ones)
 
-    def members(self, n_tokens: int) -> Tensor:
+    def members(self) -> Tensor:
         """(sequences, tokens): 1 where the token is part of the sequence."""
-        members = np.zeros((len(self.paths), n_tokens), np.float32)
+        members = np.zeros((len(self.paths), self.ids.numel()), np.float32)
         for row, path in zip(members, self.paths, strict=True):
             row[path] = 1
         return to(self.ids.device, members)
@@ -82,11 +85,12 @@ def pack(sequences: list[Tokens], examples: list[int], device: torch.device, run
         masks.append(to(device, (keys[-1] <= queries) & (queries < ends[keys[-1]]))[None, None])
     sight = Sight(masks, to(device, np.concatenate(keys)) if len(masks) > 1 else None)
 
-    edges = [np.stack([p[:-1], p[1:]])[:, np.array(s.trained[1:], bool)] for p, s in zip(paths, sequences, strict=True)]
-    owners = np.repeat(np.arange(len(edges)), [edge.shape[1] for edge in edges])
-    flat, tokens = np.concatenate(edges, 1), np.array(row)
-    packing = (to(device, positions[None, : len(row)]), sight, to(device, flat))
-    return Batch(examples, to(device, tokens[None]), tokens[flat[1]], to(device, owners), paths, packing)
+    scored = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]  # position t predicts token t + 1
+    places = np.concatenate([path[t] for path, t in zip(paths, scored, strict=True)])
+    targets = np.concatenate([np.array(s.ids)[t + 1] for s, t in zip(sequences, scored, strict=True)])
+    owners = np.repeat(np.arange(len(scored)), [len(t) for t in scored])
+    tensors = to(device, np.array([row])), to(device, places), to(device, targets), to(device, owners)
+    return Batch(examples, *tensors, paths, to(device, positions[None, : len(row)]), sight)
 
 
 @dataclass
@@ -144,10 +148,10 @@ class Windows:
         for start in range(0, len(indices), rows):
             for _, group in groupby(indices[start : start + rows], key=lambda i: len(self.window(i))):
                 numbers = list(group)  # all of them, but for a short last window
-                ids = np.stack([self.window(i) for i in numbers]).astype(np.int64)
-                places = np.arange(ids[:, 1:].size).reshape(len(ids), -1)
-                owners = to(device, places.ravel() // places.shape[1])
-                yield Batch(numbers, to(device, ids), ids[:, 1:].ravel(), owners, list(places))
+                windows = to(device, np.stack([self.window(i) for i in numbers]).astype(np.int64))
+                ids, targets = windows[:, :-1], windows[:, 1:].flatten()  # position t predicts token t + 1
+                places, paths = torch.arange(len(targets), device=device), np.arange(len(targets)).reshape(ids.shape)
+                yield Batch(numbers, ids, places, targets, places // ids.size(1), list(paths))
 
     def describe(self, tokenizer: ChatTokenizer) -> str:
         ids = self.window(0).tolist()

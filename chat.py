@@ -40,21 +40,30 @@ class ChatTokenizer:
         self.bpe.no_truncation()
         self.bpe.no_padding()
         self.size = self.bpe.get_vocab_size()
+        added = self.bpe.get_added_tokens_decoder()
+        self.special = {i for i, token in added.items() if token.special}
+
         names = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
         self.names = {key: name for key, name in names.items() if isinstance(name, str)}  # eos_token and the like
         named = self.bpe.token_to_id(self.names.get("eos_token", ""))
-        self.stop_ids = list(dict.fromkeys(stop_ids + ([] if named is None else [named])))
-        require(self.stop_ids, "the model names no end token: set eos_token in its tokenizer_config.json")
-        self.eos = self.stop_ids[0]
-        added = self.bpe.get_added_tokens_decoder()
-        self.special = {i for i, token in added.items() if token.special}
+        ends = stop_ids + ([] if named is None else [named])
+        require(ends, "the model names no end token: set eos_token in its tokenizer_config.json")
+        self.eos = ends[0]
 
         own = settings.get("chat_template")
         own = {entry["name"]: entry["template"] for entry in own}.get("default") if isinstance(own, list) else own
         end = "<|im_end|>" if self.bpe.token_to_id("<|im_end|>") in added else self.decode([self.eos])
         self.template, self.has_template = own or CHATML.replace("<|im_end|>", end), bool(own)
+        self.knows_tools = bool(re.search(r"\btools\b", self.template))
 
-        control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in self.template)}
+        in_template = {i for i, token in added.items() if token.content.strip() and token.content in self.template}
+        self.reserve({i: added[i] for i in sorted(self.special | in_template)})
+        self.turn_end = self.find_turn_end()
+        self.knows_chat = self.has_template and self.turn_end in (stop_ids or ends)
+        self.stop_ids = list(dict.fromkeys([self.turn_end, *ends]))
+
+    def reserve(self, control: dict[int, AddedToken]) -> None:
+        """From now on, only a template can produce these tokens."""
         self.control = {token.content: i for i, token in control.items()}
         self.markup = {token.content for token in control.values() if not token.special}
         self.any_control = "|".join(map(re.escape, sorted(self.control, key=len, reverse=True))) or "(?!)"
@@ -64,12 +73,10 @@ class ChatTokenizer:
         self.bpe.encode_special_tokens = True
         self.unalias = {self.bpe.token_to_id(ALIAS + name): i for name, i in self.control.items()}
 
+    def find_turn_end(self) -> int:
+        """The first special token that the template puts after an answer."""
         probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}], [], False)
-        closing = [i for i in self.encode_rendered(probe.rpartition("ANSWER")[2]) if i in self.special]
-        self.turn_end = closing[0] if closing else self.eos
-        self.knows_tools = bool(re.search(r"\btools\b", self.template))
-        self.knows_chat = self.has_template and self.turn_end in (stop_ids or self.stop_ids)
-        self.stop_ids = list(dict.fromkeys([*self.stop_ids, self.turn_end]))
+        return next((i for i in self.encode_rendered(probe.rpartition("ANSWER")[2]) if i in self.special), self.eos)
 
     def encode(self, text: str, start: bool = True) -> list[int]:
         """Plain text. At the `start` of a document it gets a BOS token, if the tokenizer wants one."""

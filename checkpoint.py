@@ -189,7 +189,6 @@ def with_hf_names(tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Ten
 def save_tokenizer(folder: Path, tokenizer: ChatTokenizer, chat: bool) -> dict[str, Any]:
     """A model that can `chat` ends on its turn's end token first. Returns the token ids for config.json."""
     stop_ids = tokenizer.stop_ids if chat or tokenizer.knows_chat else [tokenizer.eos]
-    stop_ids = sorted(stop_ids, key=lambda i: i != tokenizer.turn_end)
     settings: dict[str, Any] = {"pad_token": tokenizer.decode([tokenizer.eos]), **tokenizer.names}
     settings |= {"eos_token": tokenizer.decode(stop_ids[:1]), "model_input_names": ["input_ids", "attention_mask"]}
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
@@ -203,7 +202,7 @@ def save_tokenizer(folder: Path, tokenizer: ChatTokenizer, chat: bool) -> dict[s
     return ids
 
 
-def save_model(folder: Path, model: Transformer, tokenizer: ChatTokenizer, chat: bool) -> None:
+def save_model(folder: Path, model: Transformer, tokenizer: ChatTokenizer, chat: bool = True) -> None:
     write_tensors(folder / "model.safetensors", with_hf_names(dict(model.named_parameters())))
     files.write(folder / "config.json", hf_config.to_json(model.config) | save_tokenizer(folder, tokenizer, chat))
 

@@ -157,9 +157,12 @@ class Decoder:
                 batch[row : row + 1] = [reply]
                 self.prefill(row, reply.tokens)
         for row in reversed(range(0 if self.compiled else len(batch))):  # a compiled step has one shape
-            if batch[row].finish_reason and (last := batch.pop()) and row < len(batch):
-                self.prefill(row, last.tokens)
-                batch[row], self.held[len(batch)] = last, []
+            if batch[row].finish_reason:
+                last = batch.pop()
+                if row < len(batch):
+                    batch[row] = last
+                    self.prefill(row, last.tokens)  # a copy from its old row
+                    self.held[len(batch)] = []
 
     @torch.inference_mode()
     def stream(self, prompts: list[list[int]], s: Sampling) -> Iterator[tuple[Reply, str]]:

@@ -40,7 +40,7 @@ def likelihood(model: Transformer, tokenizer: ChatTokenizer, data: Examples | Wi
         sizes = [len(data.examples[i]) if isinstance(data, Examples) else 1 for i in batch.examples]
         for i, part in zip(batch.examples, batch.score(model)[0].cpu().double().split(sizes), strict=True):
             log_probs[i] = part.numpy()
-        tokens, size = tokens + len(batch.targets), size + int(tokenizer.byte_lengths[batch.targets].sum())
+        tokens, size = (tokens + len(batch.targets), size + int(tokenizer.byte_lengths[batch.targets.cpu()].sum()))
     loss = -float(np.concatenate(log_probs).sum()) / tokens
     scores = {"rows": len(data), "tokens": tokens, "loss": loss, "perplexity": math.exp(min(loss, 700))}
     return scores | {"bits_per_byte": loss * tokens / math.log(2) / max(size, 1)}, log_probs

@@ -77,7 +77,7 @@ def write_tokenizer(writer: gguf.GGUFWriter, tokenizer: ChatTokenizer, rows: int
     bos = tokenizer.encode("")
     writer.add_add_bos_token(bool(bos))
     writer.add_bos_token_id(tokenizer.control.get(tokenizer.names.get("bos_token", ""), [*bos, tokenizer.eos][0]))
-    stop_ids = sorted(tokenizer.stop_ids, key=lambda i: not tokenizer.has_template or i != tokenizer.turn_end)
+    stop_ids = tokenizer.stop_ids if tokenizer.has_template else [tokenizer.eos]
     for key, token in zip(["eos", "eot", "eom"], stop_ids, strict=False):
         writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
     if tokenizer.has_template:

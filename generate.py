@@ -9,6 +9,7 @@ from pathlib import Path
 import cli
 import files
 import loading
+import rows
 import runs
 from decode import Decoder, Reply, Sampling
 from records import Message
@@ -79,7 +80,7 @@ def main() -> None:
     cli.require(not (args.chat and args.raw), "--chat needs the chat template, which --raw skips")
     name = args.model or runs.newest()
     if args.prompts:
-        texts = files.read_lines(args.prompts)
+        texts = rows.read_lines(args.prompts)
         cli.require(texts, f"{args.prompts} holds no prompt")
     elif args.prompt is None and not args.chat:
         texts = [files.read_json(Path(name, runs.RECORD)).get("sample", "Tell me a short story.")]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cli import UserError, require
-from model import ModelConfig, Transformer
+from model import ModelConfig
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 AVX512, GLIBC = torch.backends.cpu.get_cpu_capability() == "AVX512", platform.libc_ver()[0] == "glibc"
@@ -51,11 +51,6 @@ def pick_dtype(name: str, device: torch.device, config: ModelConfig, decoding: b
 def is_native(dtype: torch.dtype) -> bool:
     """Whether this CPU multiplies matrices of that type at full speed."""
     return dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_BF16)
-
-
-def compiles_whole(model: Transformer, dtype: torch.dtype) -> bool:
-    """torch.compile has a grouped product for experts only in bf16 on CUDA."""
-    return not model.config.num_experts or (model.frequencies.is_cuda and dtype == torch.bfloat16)
 
 
 def narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:

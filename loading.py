@@ -2,10 +2,8 @@
 
 import argparse
 
-import torch
-
 import checkpoint
-import cpu
+import fast
 import hardware
 from chat import ChatTokenizer
 from cli import require
@@ -27,19 +25,6 @@ def add_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument("--rope_factor", type=float, help="to this many times its length")
 
 
-def ready(model: Transformer, device: torch.device, compiled: bool = False) -> Transformer:
-    """Activations take the norms' type. On a CPU that is fp32, unless it can work in the matrices' type as it is."""
-    dtype, on_cpu = model.embed_tokens.weight.dtype, device.type == "cpu"
-    if on_cpu and (compiled or not hardware.is_native(dtype)):
-        dtype = torch.float32
-    for name, weight in model.eval().requires_grad_(False).to(device).named_parameters():
-        if weight.dim() == 1 or ".experts." in name:
-            weight.data = weight.data.to(dtype)
-    if on_cpu:
-        cpu.for_inference(model, compiled)
-    return model
-
-
 def load(
     name: str, args: argparse.Namespace, alone: bool = True, compile: bool = False
 ) -> tuple[Transformer, ChatTokenizer]:
@@ -49,6 +34,6 @@ def load(
     config = checkpoint.read_config(folder, {k: v for k, v in vars(args).items() if k.startswith("rope_") and v})
     tokenizer = checkpoint.load_tokenizer(folder)
     dtype = hardware.pick_dtype(args.dtype, device, config, alone)
-    model = ready(checkpoint.load_model(folder, config, dtype), device, compile)
-    require(not compile or hardware.compiles_whole(model, dtype), "with experts, --compile needs CUDA and bfloat16")
+    model = fast.for_inference(checkpoint.load_model(folder, config, dtype).to(device), compile)
+    require(not compile or fast.compiles_whole(model, dtype), "with experts, --compile needs CUDA and bfloat16")
     return model, tokenizer

@@ -231,23 +231,24 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the routing (2, tokens, experts): each token's share of visits, and probabilities."""
-        c, top_k, tokens = self.config, self.config.num_experts_per_tok, x.flatten(0, 1)
+        c, tokens = self.config, x.flatten(0, 1)
         probs = self.gate(tokens).float().softmax(-1)  # (tokens, experts)
-        weights, chosen = probs.topk(top_k)  # (tokens, top_k)
+        weights, chosen = probs.topk(c.num_experts_per_tok)  # (tokens, top_k)
         if c.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
-        visits = torch.zeros_like(probs).scatter_(1, chosen, 1.0)
-        place = visits.long().cumsum(0).gather(1, chosen)  # in its expert's queue, from 1
+        visits = torch.zeros_like(probs, dtype=torch.long).scatter_(1, chosen, 1)
+        place = visits.cumsum(0).gather(1, chosen)  # in the expert's queue, from 1
         if c.capacity_factor and self.training:  # first come, first served; the rest pass by the residual
             weights = weights * (place <= math.ceil(c.capacity_factor * chosen.numel() / c.num_experts))
-        unit = 64 if x.is_cpu and chosen.numel() > 256 * c.num_experts else 1  # pad: a kernel is built for each length
-        ends = ((visits.sum(0) / unit).ceil() * unit).cumsum(0).int()
-        size = unit * math.ceil((chosen.numel() + (unit - 1) * c.num_experts) / unit)  # the last queue takes the rest
-        ends[-1:].fill_(size)
-        slots = ends[chosen] - place  # (tokens, top_k): the queues lie end to end
+        lengths, size = visits.sum(0), chosen.numel()
+        if x.is_cpu and size > 256 * c.num_experts:  # a kernel is built for each length, so pad to few of them
+            lengths = (lengths + 63) // 64 * 64
+            size = int(lengths.sum())
+        ends = lengths.cumsum(0).int()  # the queues lie end to end
+        slots = ends[chosen] - place
         queues = tokens.new_zeros(size, c.hidden_size).index_put((slots,), tokens[:, None])
         y = F.embedding(slots, self.experts(queues, ends))  # (tokens, top_k, hidden)
-        return (y * weights[..., None].type_as(y)).sum(1).view_as(x), torch.stack([visits / top_k, probs])
+        return (y * weights[..., None].type_as(y)).sum(1).view_as(x), torch.stack([visits / chosen.size(1), probs])
 
 
 def balance_loss(routing: Tensor, members: Tensor) -> Tensor:
@@ -310,37 +311,26 @@ class Transformer(nn.Module):
         cache: list[KVCache] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Hidden states (batch, time, hidden), for lm_head to turn into logits; and MoE layers' routing."""
-        c = self.config
-        x = F.dropout(self.embed_tokens(ids).type_as(self.norm.weight), c.residual_dropout, self.training)
+        x = F.dropout(self.embed_tokens(ids).type_as(self.norm.weight), self.config.residual_dropout, self.training)
         positions = torch.arange(ids.size(1), device=ids.device)[None] if positions is None else positions
         angles = positions[:, :, None, None] * self.frequencies  # (batch, time, 1, head_dim / 2), in fp32
-        gain = 0.1 * math.log(c.rope_factor) + 1 if c.rope_scaling == "yarn" else 1.0
-        cos, sin = (gain * angles.cos()).to(working_dtype(x)), (gain * angles.sin()).to(working_dtype(x))
-        rope, routings = (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)), []
+        gain = 0.1 * math.log(self.config.rope_factor) + 1 if self.config.rope_scaling == "yarn" else 1.0
+        cos, sin = (gain * torch.stack([angles.cos(), angles.sin()])).to(working_dtype(x))
+        rope = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        routings = []
         for i, block in enumerate(self.layers):
             inputs = (x, rope, positions, sight, cache[i] if cache else None)
             x, routing = checkpoint(block, *inputs, use_reentrant=False) if i < self.recompute else block(*inputs)
             routings += [] if routing is None else [routing]
         return self.norm(x), torch.stack(routings) if routings else None
 
-    def token_losses(
-        self, ids: Tensor, positions: Tensor | None = None, sight: Sight | None = None, edges: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """-log p of each next token, and the routing. Position t predicts the token at t + 1.
-
-        In a packed row only the listed tokens are scored: place edges[0] predicts the token at edges[1].
-        """
-        if edges is None:
-            hidden, routing = self(ids[:, :-1])
-            hidden, targets = hidden.flatten(0, 1), ids[:, 1:].flatten()
-        else:
-            hidden, routing = self(ids, positions, sight)
-            hidden, targets = hidden[0].index_select(0, edges[0]), ids[0, edges[1]]
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """-log p of each target (tokens), from the hidden state of the token before it (tokens, hidden)."""
         # Logits are large, so they are made in parts; on a CPU under 32 MB, which malloc can reuse.
-        rows = (7_000_000 if ids.is_cpu else 500_000_000) // self.config.vocab_size
+        rows = (7_000_000 if hidden.is_cpu else 500_000_000) // self.config.vocab_size
         lean = self.recompute == len(self.layers)
         head = partial(checkpoint, self.cross_entropy, use_reentrant=False) if lean else self.cross_entropy
-        return torch.cat(list(map(head, hidden.split(rows), targets.split(rows)))), routing
+        return torch.cat(list(map(head, hidden.split(rows), targets.split(rows))))
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(self.lm_head(hidden).float(), targets, reduction="none")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,11 +23,11 @@ import ranks
 import report
 import runs
 from cli import RANK, UserError, note, require
-from config import Config, Tuning
+from config import Config, Stage, Tuning
 from model import Transformer
 from trainer import Start, Task, Trainer, count_steps
 
-Prepare = Callable[[Config, Start | None], Task]  # from the settings and the model to start from
+Prepare = Callable[[Config, Any], Task]  # from the settings and the Start, which is None for a new model
 
 
 def run(stages: dict[str, Prepare], description: str | None) -> None:
@@ -42,9 +43,9 @@ def run(stages: dict[str, Prepare], description: str | None) -> None:
         return preview(config, stages)
     with ranks.joined(Path(config.out), device):
         with ranks.leader_first():
-            for name in list(stages)[1:]:  # a broken row should not wait until an earlier stage has trained
-                if not runs.is_finished(Path(config.out, runs.FOLDERS[name])):
-                    examples.check(getattr(config, name), "pair" if name == "dpo" else "chat")
+            unfinished = [name for name in stages if not runs.is_finished(Path(config.out, runs.FOLDERS[name]))]
+            for name in unfinished[1:]:  # a broken row should not wait until an earlier stage has trained
+                examples.check(getattr(config, name), "pair" if name == "dpo" else "chat")
         start = config.init
         for name, stage_task in stages.items():
             start = run_stage(command, name, stage_task, start, device, config.overwrite and name == own)
@@ -65,18 +66,39 @@ def run_stage(
         resume = folder.resumable and not changes  # with --overwrite too: that is the same command run again
         task = prepare(config, name, stage_task, open_start(config, start))
     with enough_memory(name):
-        model = build(config, task, name, start, hardware.pick_dtype(config.dtype, device, task.model))
-        trainer = Trainer(model, task, config, getattr(config, name), device)
-        del model
-        if RANK == 0:
-            command.remember()
-        if RANK == 0 and not resume:
-            folder.restart()
-        note(f"{name}: {trainer.steps} steps from {start or 'random weights'}, on {device} in {trainer.dtype}")
-        trainer.train(folder.path, resume)
+        train(command, folder, task, device, resume)
     if RANK == 0:
-        save(trainer, folder)
+        finish(folder, task, getattr(config, name))
     return str(folder.path)
+
+
+def train(command: runs.Command, folder: runs.StageFolder, task: Task, device: torch.device, resume: bool) -> None:
+    """Ends with what was trained on disk: the adapter, or else the model."""
+    config, name, stage = command.config, folder.stage, getattr(command.config, folder.stage)
+    model = build(config, task, name, folder.start, hardware.pick_dtype(config.dtype, device, task.model))
+    trainer = Trainer(model, task, config, stage, device)
+    if RANK == 0:
+        command.remember()
+    if RANK == 0 and not resume:
+        folder.restart()
+    note(f"{name}: {trainer.steps} steps from {folder.start or 'random weights'}, on {device} in {trainer.dtype}")
+    trainer.train(folder.path, resume)
+    if RANK == 0 and stage.uses_lora:
+        r, alpha = stage.lora.r, stage.lora.alpha
+        checkpoint.save_adapter(folder.path / "adapter", model, task.tokenizer, str(folder.start), r, alpha)
+    elif RANK == 0:
+        checkpoint.save_model(folder.path, model.cpu(), task.tokenizer, chat=isinstance(stage, Tuning))
+
+
+def finish(folder: runs.StageFolder, task: Task, stage: Stage) -> None:
+    if stage.uses_lora:  # merged into the start's exact weights, as any loader would
+        hardware.release_memory()
+        checkpoint.save_model(folder.path, checkpoint.load_model(folder.path / "adapter", task.model), task.tokenizer)
+    if task.prompts:
+        files.write(folder.path / runs.PROMPTS, "\n".join(sorted(task.prompts)))
+    report.plot(folder.path)
+    folder.finish(finished=time.time(), sample=task.sample, resolved=asdict(stage))
+    note(f"{folder.stage}: saved {folder.path}")
 
 
 def open_start(config: Config, name: str | None) -> Start | None:
@@ -117,23 +139,6 @@ def build(config: Config, task: Task, name: str, start: str | None, dtype: torch
         markup = {*tokenizer.prompt([{"role": "user", "content": "?"}]), tokenizer.turn_end} & tokenizer.special
         lora.wrap(model, **asdict(stage.lora), new_tokens=[] if tokenizer.knows_chat else sorted(markup))
     return model
-
-
-def save(trainer: Trainer, folder: runs.StageFolder) -> None:
-    model, task, stage = trainer.model, trainer.task, trainer.stage
-    if isinstance(stage, Tuning) and stage.uses_lora:  # merged into the start's exact weights, as any loader would
-        adapter = folder.path / "adapter"
-        checkpoint.save_adapter(adapter, model, task.tokenizer, str(folder.start), stage.lora.r, stage.lora.alpha)
-        del trainer.model, trainer.optimizer, model
-        hardware.release_memory()
-        model = checkpoint.load_model(adapter, task.model)
-    checkpoint.save_model(folder.path, model.cpu(), task.tokenizer, chat=isinstance(stage, Tuning))
-    del model
-    if task.prompts:
-        files.write(folder.path / runs.PROMPTS, "\n".join(sorted(task.prompts)))
-    report.plot(folder.path)
-    folder.finish(finished=time.time(), sample=task.sample, resolved=asdict(stage))
-    note(f"{folder.stage}: saved {folder.path}")
 
 
 def preview(config: Config, stages: dict[str, Prepare]) -> None:

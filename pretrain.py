@@ -2,14 +2,29 @@
 
 from pathlib import Path
 
+import torch
+
 import cli
 import corpus
 import files
 import pipeline
-from batches import Windows
+from batches import Batch, Windows
 from chat import ChatTokenizer
 from config import Config, new_model
-from trainer import Start, Task, lm_loss
+from model import Transformer, balance_loss
+from trainer import Start, Sums, Task
+
+
+def lm_loss(model: Transformer, batch: Batch) -> Sums:
+    """Next-token loss on the trained tokens, and for experts their balance loss and load."""
+    log_probs, routing = batch.score(model)
+    sums = {"loss": -log_probs.sum(), "count": batch.counts.sum()}
+    if routing is not None:
+        with torch.autocast(routing.device.type, enabled=False):
+            members = batch.members()
+            sums["aux_loss"] = model.config.router_aux_loss_coef * balance_loss(routing, members).sum(0) @ batch.counts
+            sums["expert_load"] = (batch.counts / members.sum(1)) @ members @ routing[:, 0]  # (layers, experts)
+    return sums
 
 
 def new_start(config: Config, cache: Path) -> Start:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import files
+import rows
 from cli import UserError, require
 
 Message = dict[str, Any]  # role, content and perhaps tool_calls, as chat templates expect them
+Row = dict[str, Any]
 Kind = Literal["text", "chat", "pair", "choice"]
 # Our name for each thing, and the other names that it goes by.
 COLUMNS = {
@@ -26,6 +27,7 @@ COLUMNS = {
     "tools": ["functions"],
     "history": [], "choices": [], "gold": [], "text": [],
 }  # fmt: skip
+ASKING, SIDES = {"messages", "prompt", "input"}, {"chosen", "rejected"}
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 ROLES |= {"function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool"}
 
@@ -70,13 +72,12 @@ def read(
         known = known_columns(dict.fromkeys(cells, ""), names)
         return len(known) if len(known) > 1 or known.keys() & {"text", "messages"} else 0
 
-    for where, row in files.read_rows(source, encoding, header_score):
+    for where, row in rows.read(source, encoding, header_score):
         try:
-            check(row, files.MAX_DEPTH)
-            if row and (not isinstance(row, dict) or any(row.values())):
-                record = normalise(row if isinstance(row, dict) else {"messages": row}, want, names)
-                record.where = where
-                yield record
+            check(row, rows.MAX_DEPTH)
+            record = normalise(row if isinstance(row, dict) else {"messages": row}, want, names)
+            record.where = where
+            yield record
         except (UserError, UnicodeError, RecursionError) as error:
             raise UserError(f"{where}: {error}") from None
         except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
@@ -87,19 +88,19 @@ def check(value: Any, depth: int) -> None:
     if isinstance(value, str):
         value.encode()  # JSON can spell half of a surrogate pair, which is not text
     elif isinstance(value, dict | list):
-        require(depth, f"a row is limited to {files.MAX_DEPTH} levels of nesting")
+        require(depth, f"a row is limited to {rows.MAX_DEPTH} levels of nesting")
         for inner in [*value, *value.values()] if isinstance(value, dict) else value:
             check(inner, depth - 1)
 
 
-def renamed(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def renamed(row: Row, names: dict[str, str]) -> Row:
     row = {key.strip().lower(): value for key, value in row.items()}
     return {k: v for k, v in row.items() if k not in names} | {names[k]: v for k, v in row.items() if k in names}
 
 
-def known_columns(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def known_columns(row: Row, names: dict[str, str]) -> Row:
     row = renamed(row, names)
-    known: dict[str, Any] = {}
+    known: Row = {}
     for ours, others in COLUMNS.items():
         found = [name for name in [ours, *others] if name in row]
         found = [name for name in found if name in names.values()] or found
@@ -112,8 +113,8 @@ def known_columns(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 def structured(value: Any) -> Any:
     """Tables, and some JSON files, keep a list or an object as JSON in a string."""
     if isinstance(value, str) and value.strip():
-        value = files.DECODER.decode(value)
-        check(value, files.MAX_DEPTH)
+        value = rows.DECODER.decode(value)
+        check(value, rows.MAX_DEPTH)
     return value
 
 
@@ -126,7 +127,7 @@ def text_of(value: Any) -> str:
     return "" if value is None else str(getattr(value, "typed", value)).replace("\r\n", "\n")
 
 
-def message(turn: dict[str, Any], names: dict[str, str]) -> Message:
+def message(turn: Row, names: dict[str, str]) -> Message:
     turn = renamed(turn, names)
     role = str(turn.get("role") or turn["from"]).strip().lower()
     role = ROLES.get(names.get(role, role), names.get(role, role))
@@ -157,52 +158,68 @@ def turns(value: Any, role: str, names: dict[str, str], transcript: bool = False
     return [{"role": role, "content": text}]
 
 
-def normalise(raw: dict[str, Any], want: Kind | None, names: dict[str, str]) -> Record:
+def normalise(raw: Row, want: Kind | None, names: dict[str, str]) -> Record:
     row = known_columns(raw, names)
     if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's pairs
         row |= known_columns(row.pop("input"), names)
     answered = "answer" in row or "messages" in row
-    paired = "chosen" in row and "rejected" in row and not (want == "chat" and "answer" in row)
-    if "text" in row and (want == "text" or not (answered or paired)):
+    if "text" in row and (want == "text" or not (answered or row.keys() >= SIDES)):
         return Record("text", text_of(row["text"]))
-    asked = row.keys() & {"messages", "prompt", "input"}
-    complete = paired or (asked and (answered or "choices" in row))
-    require(complete, f"no known shape has the columns {list(raw)}: map yours with `rename`")
+    if row.keys() >= SIDES and not (want == "chat" and "answer" in row):
+        record = pair(row, names)
+    else:
+        complete = row.keys() & ASKING and (answered or "choices" in row)
+        require(complete, f"no known shape has the columns {list(raw)}: map yours with `rename`")
+        record = choice(row, names) if "choices" in row else chat(row, names, several="answers" in renamed(raw, names))
+    tools = structured(row.get("tools")) or []
+    record.tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return record
 
-    chat = [message(turn, names) for turn in structured(row.get("messages")) or []]
-    if not chat:
-        for question, answer in structured(row.get("history")) or []:
-            chat += turns(question, "user", names) + turns(answer, "assistant", names)
+
+def conversation(row: Row, answer: Any, names: dict[str, str], transcript: bool = False) -> list[Message]:
+    """The row's system turn, history and prompt, then this answer, which may bring its own copy of the prompt."""
+    messages = [message(turn, names) for turn in structured(row.get("messages")) or []]
+    if not messages:
+        for question, reply in structured(row.get("history")) or []:
+            messages += turns(question, "user", names) + turns(reply, "assistant", names)
         parts = [row[name] for name in ("prompt", "input") if text_of(row.get(name)).strip()]
         for part in ["\n\n".join(map(text_of, parts))] if len(parts) > 1 else parts:
-            chat += turns(part, "user", names, paired)
-    tools = [t if "function" in t else {"type": "function", "function": t} for t in structured(row.get("tools")) or []]
+            messages += turns(part, "user", names, transcript)
+    ending = [] if answer is None else turns(answer, "assistant", names, transcript)
+    messages = ending if ending and ending[0]["role"] in ("system", "user") else messages + ending
+    system = "" if messages and messages[0]["role"] == "system" else text_of(row.get("system"))
+    return turns(system, "system", names) + messages if system.strip() else messages
 
-    def whole(answer: Any) -> list[Message]:
-        """The conversation that ends in this answer, which may have brought its own copy of the prompt."""
-        ending = turns(answer, "assistant", names, paired) if answer is not None else []
-        full = ending if ending and ending[0]["role"] in ("system", "user") else chat + ending
-        system = text_of(row.get("system")) if not full or full[0]["role"] != "system" else ""
-        return turns(system, "system", names) + full if system.strip() else full
 
-    if paired:
-        sides = [row["chosen"], row["rejected"]]
-        if not asked and all(isinstance(side, str) and not side.lstrip().startswith("Human:") for side in sides):
-            opening = os.path.commonprefix(sides).rsplit(" ", 1)[0]  # TRL's implicit prompt
-            chat, sides = turns(opening, "user", names), [side[len(opening) :] for side in sides]
-        chosen, rejected = map(whole, sides)
-        shared = len(os.path.commonprefix([[repr(m) for m in side[:-1]] for side in (chosen, rejected)]))
-        same_prompt = chosen[shared]["role"] == rejected[shared]["role"] == "assistant"
-        require(same_prompt, "chosen and rejected must answer the same prompt")
-        return Record("pair", "", chosen[:shared], [chosen[shared:], rejected[shared:]], tools)
-    if "choices" in row:
-        choices, gold = structured(row["choices"]), text_of(row.get("gold", row.get("answer"))).strip()
-        index = int(gold) if gold.isdigit() else "ABCDEFGHIJ".find(gold.upper() or "?")
-        require(isinstance(choices, list) and 0 <= index < len(choices), "`gold` must index the list `choices`")
-        return Record("choice", "", whole(None), [turns(c, "assistant", names) for c in choices], tools, index)
-    given: Any = None if row.get("messages") and chat[-1]["role"] == "assistant" else row.get("answer")
-    best, *others = given if isinstance(given, list) and given and "answers" in renamed(raw, names) else [given]
-    full = whole(best)
-    last = max((i for i, turn in enumerate(full) if turn["role"] == "assistant"), default=len(full))
-    answers = [full[last : last + 1], *(turns(other, "assistant", names) for other in others)]
-    return Record("chat", "", full[:last], answers, tools)
+def chat(row: Row, names: dict[str, str], several: bool) -> Record:
+    """With `several`, the answer is a list of right ones."""
+    given = row.get("answer")
+    if given is not None and row.get("messages") and conversation(row, None, names)[-1]["role"] == "assistant":
+        given = None  # the messages already end in their answer
+    best, *others = given if several and isinstance(given, list) and given else [given]
+    messages = conversation(row, best, names)
+    last = max((i for i, turn in enumerate(messages) if turn["role"] == "assistant"), default=len(messages))
+    answers = [messages[last : last + 1], *(turns(other, "assistant", names) for other in others)]
+    return Record("chat", prompt=messages[:last], answers=answers)
+
+
+def pair(row: Row, names: dict[str, str]) -> Record:
+    sides = [row["chosen"], row["rejected"]]
+    plain_text = all(isinstance(side, str) and not side.lstrip().startswith("Human:") for side in sides)
+    if plain_text and not row.keys() & ASKING:  # TRL's implicit prompt is the words that both sides start with
+        opening = os.path.commonprefix(sides).rsplit(" ", 1)[0]
+        row = row | {"messages": [{"role": "user", "content": opening}]}
+        sides = [side[len(opening) :] for side in sides]
+    chosen, rejected = (conversation(row, side, names, transcript=True) for side in sides)
+    shared = len(os.path.commonprefix([[repr(m) for m in side[:-1]] for side in (chosen, rejected)]))
+    same_prompt = chosen[shared]["role"] == rejected[shared]["role"] == "assistant"
+    require(same_prompt, "chosen and rejected must answer the same prompt")
+    return Record("pair", prompt=chosen[:shared], answers=[chosen[shared:], rejected[shared:]])
+
+
+def choice(row: Row, names: dict[str, str]) -> Record:
+    choices, gold = structured(row["choices"]), text_of(row.get("gold", row.get("answer"))).strip()
+    index = int(gold) if gold.isdigit() else "ABCDEFGHIJ".find(gold.upper() or "?")
+    require(isinstance(choices, list) and 0 <= index < len(choices), "`gold` must index the list `choices`")
+    answers = [turns(text, "assistant", names) for text in choices]
+    return Record("choice", prompt=conversation(row, None, names), answers=answers, gold=index)

@@ -15,6 +15,7 @@ import regex
 
 import cli
 import files
+import rows
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # scripts without spaces
 RUNS = regex.compile(rf"[{UNSPACED}]+|[^\W{UNSPACED}]+")
@@ -109,10 +110,8 @@ def split(text: str) -> Iterator[str]:
 
 
 def read_rows(path: str, encoding: str) -> Iterator[Passage]:
-    for where, row in files.read_rows(path, encoding, lambda cells: sum(c.strip().lower() in COLUMNS for c in cells)):
+    for where, row in rows.read(path, encoding, lambda cells: sum(c.strip().lower() in COLUMNS for c in cells)):
         row = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-        if row and not any(row.values()):
-            continue
         cli.require("text" in row, f"{where}: a row needs a `text`")
         text = "\n".join(str(row[key]) for key in ("title", "text") if row.get(key))
         yield Passage(str(row.get("_id", row.get("id", where))), text)
@@ -141,7 +140,7 @@ def main() -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the files")
     parser.add_argument("--json", action="store_true", help="print an object for each query")
     args = parser.parse_args()
-    queries = files.read_lines(args.queries, args.encoding) if args.queries else [args.query]
+    queries = rows.read_lines(args.queries, args.encoding) if args.queries else [args.query]
     index = Index(read(args.docs, args.encoding))
     for query in queries:
         hits = index.search(query, args.k)

@@ -38,8 +38,7 @@ def preference_loss(log_probs: Tensor, reference: Tensor, lengths: Tensor, s: Pr
     }
 
 
-def preference_tuning(config: Config, start: Start | None) -> Task:
-    assert start
+def preference_tuning(config: Config, start: Start) -> Task:
     train, val, sample, prompts = examples.load(config.dpo, "pair", start.tokenizer, start.prompts)
     val.first = len(train)  # so that all pairs have their own row below
     reference = torch.zeros(len(train) + len(val), 2)

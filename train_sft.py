@@ -5,13 +5,12 @@ import examples
 import pipeline
 import pretrain
 from config import Config
-from trainer import Start, Task, lm_loss
+from trainer import Start, Task
 
 
-def supervised_tuning(config: Config, start: Start | None) -> Task:
-    assert start
+def supervised_tuning(config: Config, start: Start) -> Task:
     train, val, sample, prompts = examples.load(config.sft, "chat", start.tokenizer, start.prompts)
-    return Task(start.model, start.tokenizer, train, val, lm_loss, sample, prompts)
+    return Task(start.model, start.tokenizer, train, val, pretrain.lm_loss, sample, prompts)
 
 
 STAGES = pretrain.STAGES | {"sft": supervised_tuning}

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import checkpoint
-import cpu
+import fast
 import hardware
 import ranks
 from batches import Batch, Examples, Windows
@@ -25,7 +25,7 @@ from chat import ChatTokenizer
 from cli import RANK, WORLD, note, require
 from config import Config, Stage
 from decode import Decoder, Sampling
-from model import ModelConfig, Transformer, balance_loss
+from model import ModelConfig, Transformer
 from optim import Optimizer, schedule
 from report import Report
 from runs import RESUME
@@ -60,18 +60,6 @@ class Task:
     state: dict[str, Tensor] = field(default_factory=dict)  # what `before` fills in, kept in checkpoints
 
 
-def lm_loss(model: Transformer, batch: Batch) -> Sums:
-    """Next-token loss on the trained tokens, and for experts their balance loss and load."""
-    log_probs, routing = batch.score(model)
-    sums = {"loss": -log_probs.sum(), "count": batch.counts.sum()}
-    if routing is not None:
-        with torch.autocast(routing.device.type, enabled=False):
-            members = batch.members(routing.size(2))
-            sums["aux_loss"] = model.config.router_aux_loss_coef * balance_loss(routing, members).sum(0) @ batch.counts
-            sums["expert_load"] = (batch.counts / members.sum(1)) @ members @ routing[:, 0]  # (layers, experts)
-    return sums
-
-
 def count_steps(stage: Stage, examples: int) -> int:
     return stage.steps or math.ceil(math.ceil(stage.epochs * examples) / stage.batch_size)
 
@@ -101,21 +89,9 @@ class Trainer:
         self.steps = count_steps(stage, len(task.train))
         self.loss_scale = 16.0 if self.dtype == torch.float16 else 1.0  # losses are sums, so already large
         self.optimizer = Optimizer(model.to(device), stage, self.dtype)
-        self.speed_up()
-
-    def speed_up(self) -> None:
-        model, dtype = self.model, self.dtype
-        for name, norm in model.named_modules():  # autocast would convert its output once for each layer that reads it
-            if name.endswith("layernorm") and dtype != torch.float32:
-                norm.register_forward_hook(lambda _, __, output: output.to(dtype))
-        if self.device.type == "cpu" and dtype == torch.bfloat16 and "attention" not in self.config.model:
+        fast.for_training(model, self.dtype, config.compile)
+        if device.type == "cpu" and self.dtype == torch.bfloat16 and "attention" not in config.model:
             model.config.attention = "written_out"  # there, SDPA's backward pass takes three times as long
-        if self.config.compile:
-            for block in model.layers:  # they share their code; a second length makes it general to all lengths
-                block.get_submodule("" if hardware.compiles_whole(model, dtype) else "self_attn").compile()
-            model.cross_entropy = torch.compile(model.cross_entropy)  # type: ignore[method-assign]
-        elif self.device.type == "cpu":
-            cpu.for_training(model, dtype)
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -144,7 +120,7 @@ class Trainer:
             if learn and mine:
                 ((sums["loss"] + sums.get("aux_loss", 0)) * self.loss_scale).backward()
             if not learn:
-                size = float(self.task.tokenizer.byte_lengths[batch.targets].sum())
+                size = float(self.task.tokenizer.byte_lengths[batch.targets.cpu()].sum())
                 sums["bytes"] = torch.full((), size, device=self.device)
             totals = {key: totals.get(key, 0) + value.detach() * bool(mine) for key, value in sums.items()}
         return {key: ranks.combine(value) for key, value in totals.items()}
@@ -164,7 +140,7 @@ class Trainer:
             self.loss_scale *= 2 if self.dtype == torch.float16 and step % 200 == 0 else 1
             sums["grad_norm"] = norm * count
         # The whole step has been queued on the device. Only now does the host wait for it.
-        metrics = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}
+        metrics: dict = {key: (value / count).tolist() for key, value in sums.items() if key != "nats"}
         finite = math.isfinite(metrics["loss"] + metrics.get("grad_norm", 0))
         require(finite, f"the loss or gradient of step {step} is not finite, so it was not saved: {DIVERGED}")
         return metrics | {"lr": lr}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-import cpu
+import fast
 import hardware
 from bench.common import timed
 from model import Linear, ModelConfig
@@ -23,7 +23,7 @@ def measure(args: Namespace) -> str:
     n = 8192 if device.type == "cuda" else 1536
     layer, x = Linear(n, n).to(device, dtype), torch.randn(n, n, device=device, dtype=dtype)
     layer.weight.normal_()
-    ways: list = [layer, partial(cpu.convolved, layer)]
+    ways: list = [layer, partial(fast.convolved, layer)]
     flops = 2 * n**3 / min(timed(partial(way, x)) for way in ways * 10)
     block = torch.ones(2**27, device=device)
     bandwidth = block.nbytes / min(timed(block.sum) for _ in range(10))

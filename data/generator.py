@@ -1,14 +1,15 @@
-"""Writes the built-in files. Any command that is given a missing data/builtin/NAME.jsonl calls this."""
+"""Writes a built-in file. Any command that is given a missing data/builtin/NAME.jsonl runs this script."""
 
 import json
 import random
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import cli
 import files
-from cli import note, require
 from data import stories, traces
 
 # For each file: what makes its rows, and how many. Names that end in _val or begin with quiz are held out.
@@ -31,12 +32,12 @@ FILES: dict[str, tuple[Callable[[random.Random, bool], Iterator[stories.Row]], i
 
 
 def write(path: Path) -> None:
-    require(
-        path.stem in FILES and path.suffix == ".jsonl", f"there is no {path}; built in are {', '.join(FILES)} (.jsonl)"
-    )
-    make, count = FILES[path.stem]
-    rows = make(
-        random.Random(path.stem.removesuffix("_no_story")), path.stem.endswith("_val") or path.stem.startswith("quiz")
-    )
+    name = path.stem
+    cli.require(name in FILES and path.suffix == ".jsonl", f"the built-in files are {', '.join(FILES)} (.jsonl)")
+    (make, count), held_out = FILES[name], name.endswith("_val") or name.startswith("quiz")
+    rows = make(random.Random(name.removesuffix("_no_story")), held_out)
     files.write(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in islice(rows, count)))
-    note(f"generated {path}")
+
+
+if __name__ == "__main__":
+    cli.run(lambda: write(Path(sys.argv[1])))

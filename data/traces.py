@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 
-import agent
+import react
 import tools
 from data.stories import ENGLISH, Row, fill
 from search import Index, Passage
@@ -97,7 +97,7 @@ def episode(rng: random.Random, known: list[dict[str, str]], toolbox: list[tools
     script.append(f"Thought: {ending}\nFinal Answer: {answer}")
     slip = [f"Action: {action.replace('[', ' ').rstrip(']')}"] if action and rng.random() < 0.02 else []
     replies = iter(slip + script)
-    messages = agent.run(question, lambda _: next(replies), toolbox, show=lambda _: None).messages
+    messages = react.run(question, lambda _: next(replies), toolbox, show=lambda _: None).messages
     if slip:  # it is there to be recovered from, not to be learned
         messages[2]["weight"] = 0
     return {"messages": messages}

@@ -10,6 +10,7 @@ from conftest import printed, random_model, rows, script
 
 import agent
 import decode
+import react
 from data import traces
 from search import Index, Passage
 from tools import calculator, file_search
@@ -17,7 +18,7 @@ from tools import calculator, file_search
 
 def run(*replies, toolbox=(calculator,), **limits):
     remaining = iter(replies)
-    return agent.run("?", lambda _: next(remaining), list(toolbox), **limits)
+    return react.run("?", lambda _: next(remaining), list(toolbox), **limits)
 
 
 def observations(result):
@@ -44,8 +45,8 @@ def test_mistakes_go_back_to_the_model():
     unknown, malformed, invented, raised = observations(result)
     assert (
         "no tool web" in unknown
-        and agent.FORMAT in malformed
-        and agent.FORMAT in invented
+        and react.FORMAT in malformed
+        and react.FORMAT in invented
         and "division by zero" in raised
     )
     assert result.answer == "none"
@@ -81,7 +82,7 @@ def test_our_model_stops_after_an_action_reuses_its_cache_and_fits_its_context(t
         return "x" * (5000 if text == "b" else 1)
 
     with mock.patch.object(decode, "sample", lambda *_: [next(tokens)]):
-        result = agent.run("?", agent.local_model(decode.Decoder(model, tokenizer, speculate=False)), [long])
+        result = react.run("?", agent.local_model(decode.Decoder(model, tokenizer, speculate=False)), [long])
     assert result.answer == "done" and 80 < len(observations(result)[1]) < 600
     assert sum(fed) <= len(tokenizer.prompt(result.messages)) + 2 <= 600
 
@@ -146,4 +147,4 @@ def test_an_exception_without_a_message_is_named():
     def broken(text):
         raise TimeoutError
 
-    assert agent.act("broken[a]", [broken]) == "Error: TimeoutError"
+    assert react.act("broken[a]", [broken]) == "Error: TimeoutError"

@@ -10,7 +10,8 @@ from conftest import CPU, close, logits, random_model
 from batches import Examples, Windows, pack
 from chat import Tokens
 from config import Config, Stage
-from trainer import Task, Trainer, lm_loss
+from pretrain import lm_loss
+from trainer import Task, Trainer
 
 
 def sequences(seed, n=7):

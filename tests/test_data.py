@@ -182,7 +182,7 @@ def test_a_broken_file_is_named_with_its_line(name, text, message):
 
 
 def test_an_oversized_row_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW", 100)
+    monkeypatch.setattr("rows.MAX_ROW", 100)
     with pytest.raises(UserError, match="a.jsonl:2: a row is limited"):
         read(jsonl("a.jsonl", [{"text": "a"}, {"text": "a" * 200}]))
 

@@ -3,13 +3,14 @@
 import io
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
-from conftest import CPU, chat, close, logits, printed, random_model, refusal, script
+from conftest import chat, close, logits, printed, random_model, refusal, script
 
-import loading
+import fast
 from cli import UserError
 from decode import Decoder, Reply, Sampling, sample
 
@@ -34,6 +35,23 @@ def test_a_ragged_batch_equals_each_prompt_alone(tokenizer):
     together = Decoder(model, tokenizer).generate(prompts, GREEDY)
     assert [r.ids for r in together] == [Decoder(model, tokenizer).generate([p], GREEDY)[0].ids for p in prompts]
     assert (len(together[-1].ids), together[-1].finish_reason) == (10, "length")  # the context is full
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 16])
+def test_rows_are_handed_on_as_replies_end(batch_size, tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "stop_ids", list(range(0, 600, 9)))  # replies of many lengths
+    model, fed = random_model(), []
+    prompts = [IDS[i % 3 : 4 + 5 * i] for i in range(11)]
+    s = Sampling(max_new_tokens=30, seed=5, batch_size=batch_size)
+    alone = [Decoder(model, tokenizer).generate([p], replace(s, seed=5 + i))[0].ids for i, p in enumerate(prompts)]
+    decoder = Decoder(model, tokenizer, speculate=False)
+    model.lm_head.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
+    replies = decoder.generate(prompts, s)
+    assert [reply.ids for reply in replies] == alone and len(set(map(len, alone))) > 4
+    assert sum(fed) == sum(map(len, alone))  # no row was idle
+    again = [reply.tokens for reply in replies]  # these start from whatever the rows were left holding
+    expected = Decoder(model, tokenizer).generate(again, s)
+    assert [reply.ids for reply in decoder.generate(again, s)] == [reply.ids for reply in expected]
 
 
 def test_the_cache_is_reused_even_when_it_must_grow(tokenizer):
@@ -68,7 +86,14 @@ def test_cpu_kernels_equal_plain_layers(dtype, length):
     expected = logits(model, [IDS[:length]])
     for weight in model.parameters():
         weight.data = weight.data.to(dtype if weight.dim() > 1 else torch.float32)
-    close(logits(loading.ready(model, CPU), [IDS[:length]]).float(), expected, 1e-4 if dtype == torch.float32 else 0.1)
+    close(logits(fast.for_inference(model), [IDS[:length]]).float(), expected, 1e-4 if dtype == torch.float32 else 0.1)
+
+
+def test_a_cpus_batched_attention_equals_the_models():
+    layer = random_model().layers[0].self_attn
+    q, k, v = (torch.randn(5, heads, time, 8).bfloat16() for heads, time in [(6, 1), (2, 16), (2, 16)])
+    mask = torch.arange(16) <= torch.tensor([0, 3, 7, 8, 15]).view(5, 1, 1, 1)
+    close(fast.attend(layer, q, k, v, mask).float(), layer.attend(q.float(), k.float(), v.float(), mask), 0.02)
 
 
 def test_a_decode_step_is_one_graph_with_static_shapes(tokenizer):

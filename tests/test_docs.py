@@ -1,5 +1,7 @@
 """The manual's links lead somewhere, the tests that it names exist, and the wheel holds one package that runs."""
 
+import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -16,6 +18,18 @@ def test_links_and_named_tests_exist(page):
     text, tests = page.read_text("utf-8"), "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*.py"))
     assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+
+
+def test_imports_point_one_way():
+    def imported(path):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        return {name.split(".")[0] for name in names + [n.module for n in nodes if isinstance(n, ast.ImportFrom)]}
+
+    graph = {path.stem: imported(path) for path in ROOT.glob("*.py")}
+    graph["data"] = set().union(*map(imported, ROOT.glob("data/*.py"))) - {"data"}
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+    assert not graph["model"] & graph.keys()
 
 
 def test_the_example_tool(capsys):

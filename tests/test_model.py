@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 import transformers
-from conftest import close, load, logits, random_model
+from conftest import CPU, close, load, logits, random_model
 
 import checkpoint
+import fast
+from batches import Windows
 from decode import Decoder, Sampling
 from model import ModelConfig, Transformer, balance_loss
 
@@ -21,15 +23,20 @@ SHAPES = {
 } | {kind: {"rope_scaling": kind, "rope_factor": 4.0} for kind in ("linear", "ntk", "yarn", "llama3")}
 
 
+def loss(model):
+    (batch,) = Windows(IDS[0].numpy(), 149).batches([0], 999, CPU)
+    return -batch.score(model)[0].sum() / 149
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_transformers_gives_our_logits_loss_and_greedy_tokens(shape, tokenizer, tmp_path):
     ours = random_model(**SHAPES[shape])
     checkpoint.save_model(tmp_path, ours, tokenizer, chat=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    result = theirs(IDS, labels=IDS)
+    result = theirs(IDS)
     close(logits(ours, IDS), result.logits)
     close(logits(load(tmp_path), IDS), result.logits)
-    close(ours.token_losses(IDS)[0].mean(), result.loss)
+    close(loss(ours), theirs(IDS[:1], labels=IDS[:1]).loss)
     (reply,) = Decoder(ours, tokenizer).generate([IDS[0, :9].tolist()], Sampling(temperature=0, max_new_tokens=20))
     assert reply.tokens == theirs.generate(IDS[:1, :9], do_sample=False, max_new_tokens=20)[0].tolist()
 
@@ -79,9 +86,29 @@ def test_balance_loss_is_one_when_even_and_ignores_padding(top_k):
 
 def test_recomputed_activations_and_a_chunked_head_give_the_same_gradients():
     model = random_model(num_experts=4)
-    plain = torch.autograd.grad(model.token_losses(IDS)[0].mean(), list(model.parameters()))
+    plain = torch.autograd.grad(loss(model), list(model.parameters()))
     model.recompute, model.config.vocab_size = 2, 2**17  # the head then takes 53 rows at a time
-    close(torch.autograd.grad(model.token_losses(IDS)[0].mean(), list(model.parameters())), plain)
+    close(torch.autograd.grad(loss(model), list(model.parameters())), plain)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_fused_cross_entropy_equals_torchs(dtype, tolerance):
+    torch.manual_seed(0)
+    scores = torch.randn(4, 50) * 3
+    scores[0, 0], scores[1, 1] = 18, -200  # a target that is almost certain, and one whose probability underflows
+    scores, targets, weights = scores.to(dtype).requires_grad_(), torch.arange(4), torch.randn(4)
+    ours = fast.CrossEntropy.apply(scores, targets)
+    theirs = torch.nn.functional.cross_entropy(scores.double(), targets, reduction="none").float()
+    close(ours, theirs, tolerance)
+    gradients = [torch.autograd.grad(losses @ weights, scores)[0] for losses in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-30, rtol=2 * tolerance)
+
+
+def test_padding_the_experts_queues_changes_nothing():
+    moe, x = random_model(num_experts=4).layers[0].mlp, torch.randn(6, 101, 48, requires_grad=True)
+    padded, plain = moe(x)[0], torch.cat([moe(row[None])[0] for row in x])
+    close(padded, plain)
+    close(*(torch.autograd.grad(y.square().mean(), [x, *moe.parameters()]) for y in (padded, plain)))
 
 
 def test_parameter_and_cache_formulas(tokenizer):

@@ -1,4 +1,4 @@
-"""Quicker ways for a CPU to compute what model.py says. They are swapped into a model, and tested equal to it."""
+"""Quicker ways to compute what model.py says. They are swapped into a model, and tested equal to it."""
 
 import math
 from functools import partial
@@ -10,6 +10,8 @@ from torch import Tensor
 
 import hardware
 from model import Attention, Linear, Transformer
+
+SAME_INPUT = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -36,12 +38,25 @@ def convolved(layer: Linear, x: Tensor) -> Tensor:
     return F.conv2d(pixels, layer.weight[:, :, None, None], layer.bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
-def for_training(model: Transformer, dtype: torch.dtype) -> None:
-    head = model.lm_head
-    model.cross_entropy = lambda hidden, targets: CrossEntropy.apply(head(hidden), targets)  # type: ignore[method-assign]
-    for layer in model.modules() if dtype == torch.float32 and hardware.AVX512 else ():
-        if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:
-            layer.forward = partial(convolved, layer)  # type: ignore[method-assign]
+def for_training(model: Transformer, dtype: torch.dtype, compile: bool) -> None:
+    on_cpu, head = model.frequencies.is_cpu, model.lm_head
+    for name, norm in model.named_modules():  # autocast would convert its output once for each layer that reads it
+        if name.endswith("layernorm") and dtype != torch.float32:
+            norm.register_forward_hook(lambda _, __, output: output.to(dtype))
+    if compile:
+        for block in model.layers:  # they share their code; a second length makes it general to all lengths
+            (block if compiles_whole(model, dtype) else block.get_submodule("self_attn")).compile()
+        vars(model)["cross_entropy"] = torch.compile(model.cross_entropy)
+    elif on_cpu:
+        vars(model)["cross_entropy"] = lambda hidden, targets: CrossEntropy.apply(head(hidden), targets)
+        for layer in model.modules() if dtype == torch.float32 and hardware.AVX512 else ():
+            if isinstance(layer, Linear) and min(layer.weight.shape) >= 64:
+                vars(layer)["forward"] = partial(convolved, layer)
+
+
+def compiles_whole(model: Transformer, dtype: torch.dtype) -> bool:
+    """torch.compile has a grouped product for experts only in bf16 on CUDA."""
+    return not model.config.num_experts or (model.frequencies.is_cuda and dtype == torch.bfloat16)
 
 
 class Joined:
@@ -81,15 +96,21 @@ def attend(layer: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     return ((k @ grouped.mT).mT.contiguous().where(mask, -math.inf).softmax(-1) @ v).view(q.shape)
 
 
-def for_inference(model: Transformer, compiled: bool) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Attention):
-            layer.attend = partial(attend, layer)  # type: ignore[method-assign]
-    groups = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
-    for parent in [module for module in model.modules() if not isinstance(module, Linear)]:
-        for names in map(str.split, groups):
+def for_inference(model: Transformer, compile: bool = False) -> Transformer:
+    """Activations take the norms' type. On a CPU that is fp32, unless it works at full speed in the matrices' type."""
+    dtype, on_cpu = model.embed_tokens.weight.dtype, model.frequencies.is_cpu
+    if on_cpu and (compile or not hardware.is_native(dtype)):
+        dtype = torch.float32
+    for name, weight in model.eval().requires_grad_(False).named_parameters():
+        if weight.dim() == 1 or ".experts." in name:
+            weight.data = weight.data.to(dtype)
+    for parent in [module for module in model.modules() if on_cpu and not isinstance(module, Linear)]:
+        if isinstance(parent, Attention):
+            vars(parent)["attend"] = partial(attend, parent)
+        for names in map(str.split, SAME_INPUT):
             if isinstance(getattr(parent, names[0], None), Linear):
-                product = Joined([getattr(parent, name) for name in names], compiled)
+                product = Joined([getattr(parent, name) for name in names], compile)
                 for i, name in enumerate(names):
                     delattr(parent, name)
                     setattr(parent, name, partial(product.part, i) if len(names) > 1 else product.whole)
+    return model
