@@ -19,7 +19,7 @@ SHOWN = ["val_loss", "val_bpb", "val_accuracy", "val_margin", "val_chosen_logp",
 
 
 def progress(items: Any, name: str, **options: Any) -> tqdm:
-    return tqdm(items, name, disable=RANK > 0, mininterval=0.2 if sys.stderr.isatty() else 10, **options)
+    return tqdm(items, name, disable=RANK > 0 or not sys.stderr.isatty(), **options)
 
 
 class Report:
@@ -28,6 +28,7 @@ class Report:
         position = position or {"bytes": 0, "elapsed": 0.0, "id": os.urandom(8).hex()}
         self.folder, self.id, self.started = folder, position["id"], time.monotonic() - position["elapsed"]
         self.wandb: Any = None
+        self.said = time.monotonic()
         self.bar = progress(None, folder.name, total=steps, initial=done, unit="step")
         if RANK == 0:
             self.file = open(folder / METRICS, "ab", buffering=0)  # noqa: SIM115
@@ -54,10 +55,13 @@ class Report:
                 for layer in metrics.get("val_expert_load", []):
                     shown.append("load " + "/".join(f"{share:.0%}" for share in layer))
                 self.say(f"step {step}: {', '.join(shown)}")
+            elif self.bar.disable and time.monotonic() - self.said > 30:  # a log file gets lines in place of the bar
+                self.say(f"step {step} of {self.bar.total}: loss {metrics['loss']:.4f}")
 
     def say(self, text: str) -> None:
         if RANK == 0:
             self.bar.write(text, file=sys.stderr)
+            self.said = time.monotonic()
 
     def position(self) -> dict[str, Any]:
         os.fsync(self.file.fileno())
