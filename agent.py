@@ -13,7 +13,6 @@ from decode import Decoder, Sampling
 from react import STEP, Model, run
 from records import Message
 from report import progress
-from tools import Tool
 
 
 def local_model(decoder: Decoder, max_new_tokens: int = 128) -> Model:
@@ -47,9 +46,7 @@ def main() -> None:
     parser.add_argument("--max_seconds", type=float, default=120, help="no new step starts after this long")
     parser.add_argument("--json", action="store_true", help="print an object for each question")
     args = parser.parse_args()
-    toolbox: list[Tool] = [tools.calculator]
-    if args.docs:
-        toolbox.append(tools.file_search(search.Index(search.read(args.docs))))
+    toolbox = tools.toolbox(search.Index(search.read(args.docs)) if args.docs else None)
     rows = [row for path in files.expand(args.quiz) for row in records.read(path, "chat") if row.prompt]
     cli.require(rows or not args.quiz, f"{args.quiz} holds no questions")
     model = local_model(Decoder(*loading.load(args.model or runs.newest(), args)))

@@ -82,6 +82,8 @@ def train(command: runs.Command, folder: runs.StageFolder, task: Task, device: t
     if RANK == 0 and not resume:
         folder.restart()
     note(f"{name}: {trainer.steps} steps from {folder.start or 'random weights'}, on {device} in {trainer.dtype}")
+    if trainer.steps < 20 and not stage.steps:
+        note(f"{name}: so few steps teach little: raise {name}.epochs")
     trainer.train(folder.path, resume)
     if RANK == 0 and stage.uses_lora:
         r, alpha = stage.lora.r, stage.lora.alpha

@@ -169,7 +169,7 @@ def normalise(raw: Row, want: Kind | None, names: dict[str, str]) -> Record:
         record = pair(row, names)
     else:
         complete = row.keys() & ASKING and (answered or "choices" in row)
-        require(complete, f"no known shape has the columns {list(raw)}: map yours with `rename`")
+        require(complete, f"no known shape has the columns {list(raw)}: {rows.RENAME}")
         record = choice(row, names) if "choices" in row else chat(row, names, several="answers" in renamed(raw, names))
     tools = structured(row.get("tools")) or []
     record.tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, TextIO
@@ -13,6 +14,7 @@ from files import ROW_FORMATS, format_of, open_text
 
 MAX_ROW, MAX_JSON = 64_000_000, 512_000_000  # characters in a row, and in a .json file, which is read whole
 MAX_DEPTH = 32
+RENAME = "rename them in the file, or with `rename`, as in '{Customer asks: prompt, Our reply: answer}'"
 Rows = Iterator[tuple[str, Any]]  # ("chats.csv:7", {"question": ..., "answer": ...})
 
 
@@ -90,8 +92,9 @@ def table_rows(file: TextIO, source: str, header_score: Callable[[list[str]], in
     options = [(i, s, next(csv.reader([line], delimiter=s), [])) for i, line in enumerate(top) for s in separators]
     start, separator, header = max(options, key=lambda option: header_score(option[2]), default=(0, ",", []))
     if not header_score(header):
-        widest = max((option[2] for option in options[:20]), key=len, default=[])
-        raise UserError(f"{source}: no known columns in {str(widest)[:300]}: map yours with `rename`")
+        widths = Counter((s, len(cells)) for _, s, cells in options if len(cells) > 1)  # a table's width recurs
+        *_, likely = max(options, key=lambda o: (widths[o[1], len(o[2])], sum(map(bool, o[2]))), default=[[]])
+        raise UserError(f"{source}: no known columns in {str(likely)[:300]}: {RENAME}")
     names = [name.strip().lower() for name in header if name.strip()]
     require(len(set(names)) == len(names), f"{source}:{start + 1}: two columns have the same name")
     file.seek(0)

@@ -17,19 +17,8 @@ ROWS: dict[str, Row] = tuning.ROWS | pretraining.ROWS | decoding.ROWS | commands
 
 def measure(row: str, side: str, args: argparse.Namespace) -> dict:
     """In a process of its own, so that peak memory is its own too."""
-    command = [
-        sys.executable,
-        "-m",
-        "bench",
-        *sys.argv[1:],
-        "--model",
-        args.model,
-        "--work",
-        args.work,
-        "--side",
-        row,
-        side,
-    ]
+    flags = [*sys.argv[1:], "--model", args.model, "--work", args.work, "--side", row, side]
+    command = [sys.executable, "-m", "bench", *flags]
     with tempfile.TemporaryFile("w+") as output:
         status = subprocess.call(
             command, stdout=output, stderr=output, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -64,6 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="`random` has its shape and needs no network"
     )
+    parser.add_argument("--nanogpt", help="a checkout of nanoGPT, for the shakespeare row")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="auto", help="precision of training, on both sides")
     parser.add_argument("--compile", action="store_true", help="compile our side's training")

@@ -1,15 +1,20 @@
 """Whole commands, start-up included."""
 
 import json
+import math
+import shutil
 import subprocess
 import sys
 import tempfile
 from argparse import Namespace
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
+import checkpoint
 from bench.common import ROOT, Row, timed
 
+TEXT = "text/tinyshakespeare.txt"
 MINIMAL = """
 import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -25,54 +30,36 @@ def python(*words: object) -> float:
 
 
 def first_token(ours: bool, args: Namespace) -> dict:
-    import checkpoint
-
     folder = checkpoint.find(args.model)  # a local path, so that the peer does not wait for the Hub
-    command = [
-        ROOT / "generate.py",
-        "--model",
-        folder,
-        "--device",
-        args.device,
-        "--prompt",
-        "Hi",
-        "--max_new_tokens",
-        1,
-    ]
-    return {
-        "gigabytes": 0,
-        "value": min(python(*command if ours else ["-c", MINIMAL, folder, args.device]) for _ in range(4)),
-    }
+    flags = ["--model", folder, "--device", args.device, "--prompt", "Hi", "--max_new_tokens", 1]
+    command = [ROOT / "generate.py", *flags] if ours else ["-c", MINIMAL, folder, args.device]
+    return {"gigabytes": 0, "value": min(python(*command) for _ in range(4))}
 
 
 def shakespeare(args: Namespace) -> dict:
-    data, seconds = args.data / "text/tinyshakespeare.txt", []
-    for _ in range(3):
-        out = tempfile.mkdtemp(dir=args.work)
-        seconds.append(
-            python(
-                ROOT / "pretrain.py",
-                "--config",
-                "shakespeare",
-                "--pretrain.data",
-                data,
-                "--out",
-                out,
-                "--device",
-                args.device,
-            )
-        )
-    last = json.loads(Path(out, "base/metrics.jsonl").read_text().splitlines()[-1])
-    return {"gigabytes": 0, "value": min(seconds), "note": f"{last['val_bpb'] * 0.693147:.3f} nats per character"}
+    flags = ["--config", "shakespeare", "--pretrain.data", args.data / TEXT, "--device", args.device]
+    folders = [tempfile.mkdtemp(dir=args.work) for _ in range(3)]
+    seconds = min(python(ROOT / "pretrain.py", *flags, "--out", out) for out in folders)
+    last = json.loads(Path(folders[0], "base/metrics.jsonl").read_text().splitlines()[-1])
+    return {"gigabytes": 0, "value": seconds, "note": f"{last['val_bpb'] * math.log(2):.3f} nats per character"}
 
 
+def nanogpt(args: Namespace) -> dict:
+    """The CPU recipe in its README, in a copy of your checkout. Preparing its data is not timed."""
+    if not args.nanogpt:
+        return {"note": "give --nanogpt CHECKOUT"}
+    folder = Path(shutil.copytree(args.nanogpt, Path(args.work, "nanogpt")))
+    shutil.copy(args.data / TEXT, folder / "data/shakespeare_char/input.txt")
+    settings = "device=cpu compile=False eval_iters=20 log_interval=1 block_size=64 batch_size=12 n_layer=4 n_head=4"
+    settings += " n_embd=128 max_iters=2000 lr_decay_iters=2000 dropout=0.0"
+    with chdir(folder):
+        python("data/shakespeare_char/prepare.py")
+        seconds = python("train.py", "config/train_shakespeare_char.py", *(f"--{s}" for s in settings.split()))
+    return {"gigabytes": 0, "value": seconds}
+
+
+STARTS: dict = {"llamalet": partial(first_token, True), "transformers": partial(first_token, False)}
 ROWS = {
-    "start": Row(
-        "from the command to the first token",
-        "seconds",
-        {"llamalet": partial(first_token, True), "transformers": partial(first_token, False)},
-    ),
-    "shakespeare": Row(
-        "configs/shakespeare.yaml; run nanoGPT from its own checkout to compare", "seconds", {"llamalet": shakespeare}
-    ),
+    "start": Row("from the command to the first token", "seconds", STARTS),
+    "shakespeare": Row("to 1.88 nats per character", "seconds", {"llamalet": shakespeare, "nanoGPT": nanogpt}),
 }

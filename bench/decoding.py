@@ -89,19 +89,11 @@ def llama_cpp_side(args: Namespace, rows: int) -> Generate:
         for _ in range(NEW):
             slots.n_tokens = len(feed)
             for i, (row, at, token, last) in enumerate(feed):
-                slots.token[i], slots.pos[i], slots.n_seq_id[i], slots.seq_id[i][0], slots.logits[i] = (
-                    token,
-                    at,
-                    1,
-                    row,
-                    last,
-                )
+                slots.token[i], slots.pos[i], slots.logits[i] = token, at, last
+                slots.n_seq_id[i], slots.seq_id[i][0] = 1, row
             assert c.llama_decode(context, slots) == 0
-            feed = [
-                (row, at + 1, c.llama_sampler_sample(chain, context, i), True)
-                for i, (row, at, _, last) in enumerate(feed)
-                if last
-            ]
+            ends = [(i, row, at) for i, (row, at, _, last) in enumerate(feed) if last]
+            feed = [(row, at + 1, c.llama_sampler_sample(chain, context, i), True) for i, row, at in ends]
 
     return generate
 
@@ -139,6 +131,6 @@ def row(about: str, work: str, names: str) -> Row:
 
 ROWS = {
     "decode": row(f"one prompt, {NEW} tokens, top-p 0.9", "one", "."),
-    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|bf16|fp32|F16"),
+    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|transformers|F16"),
     "decode_repeat": row("a greedy reply that repeats its prompt", "repeat", "llamalet$|speculate|F16"),
 }

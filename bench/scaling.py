@@ -9,7 +9,19 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import torch
+
+import checkpoint
+import tokenizer
+from batches import Windows
 from bench.common import ROOT, Row, timed
+from chat import ChatTokenizer
+from config import Config, Stage
+from model import ModelConfig, Transformer
+from pretrain import lm_loss
+from report import Report
+from trainer import Task, Trainer
 
 TINY = ["--config", "shakespeare", "--pretrain.steps", 1, "--tokenizer.vocab_size", 8192, "--pretrain.val_size", 8]
 
@@ -27,7 +39,7 @@ def command(script: str, *words: object) -> dict:
         return {"value": seconds, "gigabytes": float(output.read().split()[-1])}
 
 
-def pretrain(text: str, args: Namespace) -> list:
+def pretraining(text: str, args: Namespace) -> list:
     folder = Path(tempfile.mkdtemp(dir=args.work))
     (folder / "text.txt").write_text(text, "utf-8")
     return ["pretrain.py", *TINY, "--pretrain.data", folder / "text.txt", "--out", folder]
@@ -35,13 +47,13 @@ def pretrain(text: str, args: Namespace) -> list:
 
 def english(megabytes: int, args: Namespace) -> dict:
     books = "".join(path.read_text("utf-8") for path in sorted((args.data / "text/books").iterdir()))
-    return command(*pretrain((books * 13)[: megabytes * 10**6], args))
+    return command(*pretraining((books * 13)[: megabytes * 10**6], args))
 
 
 def chinese(megabytes: int, args: Namespace) -> dict:
     letters = "".join(filter(str.isalpha, (args.data / "text/sanguo.txt").read_text("utf-8")))
     starts = random.Random(0).choices(range(len(letters) - 10), k=megabytes * 10**6 // 30)
-    return command(*pretrain("".join(letters[i : i + 10] for i in starts), args))
+    return command(*pretraining("".join(letters[i : i + 10] for i in starts), args))
 
 
 def chats(n: int, args: Namespace) -> Path:
@@ -63,6 +75,20 @@ def prompt(n: int, args: Namespace) -> dict:
     return command("generate.py", "--model", args.model, "--raw", "--prompt", " the" * n, "--max_new_tokens", 1)
 
 
+def saving(millions: int, args: Namespace) -> dict:
+    """In this process, so that neither start-up nor training hides it."""
+    model = Transformer(ModelConfig(1024, 512, millions // 3)).initialise()
+    words = ChatTokenizer(tokenizer.train([], 259), {"eos_token": "<|endoftext|>"}, [])
+    data, folder = Windows(np.arange(9), 8), Path(tempfile.mkdtemp(dir=args.work))
+    task = Task(model.config, words, data, data, lm_loss, "")
+    trainer = Trainer(model, task, Config(), Stage(optimizer="adamw"), torch.device("cpu"))
+    with Report(folder, 1, 0, None, Config()) as report:
+        seconds = {"checkpoint": timed(partial(trainer.save, folder, 1, report))}
+    seconds["resume"] = timed(partial(trainer.resume, folder))
+    seconds["model"] = timed(partial(checkpoint.save_model, folder, model, words))
+    return {"value": sum(seconds.values()), "note": ", ".join(f"{name} {s:.2f}" for name, s in seconds.items())}
+
+
 ROWS = {
     f"scale_{work.__name__}": Row(about, "seconds", {f"{size:,}": partial(work, size) for size in (usual, 10 * usual)})
     for work, usual, about in [
@@ -71,5 +97,6 @@ ROWS = {
         (dry_run, 2000, "chats through --dry_run"),
         (evaluate, 50, "chats through eval.py"),
         (prompt, 400, "prompt tokens through generate.py"),
+        (saving, 15, "million parameters: write a checkpoint, resume from it, and save the model"),
     ]
 }

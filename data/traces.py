@@ -52,10 +52,8 @@ def towns(rng: random.Random, held_out: bool) -> Iterator[dict[str, str]]:
         facts = {kind: rng.choice(options) for kind, options in FACTS.items()}
         if is_held_out(name) == is_held_out(" ".join(facts.values())) == held_out:
             sentences = [fill(rng, rng.choice(options), facts) for options in SENTENCES.values()]
-            yield facts | {
-                "town": name,
-                "text": " ".join([f"{name} is a town.", *rng.sample(sentences, len(sentences))]),
-            }
+            text = " ".join([f"{name} is a town.", *rng.sample(sentences, len(sentences))])
+            yield facts | {"town": name, "text": text}
 
 
 def atlas(rng: random.Random, held_out: bool) -> list[dict[str, str]]:
@@ -82,11 +80,8 @@ def episode(rng: random.Random, known: list[dict[str, str]], toolbox: list[tools
         action, thought = f"calculator[{expression}]", "I should calculate."
     elif kind < 0.96:
         town, fact = rng.choice(known) if kind < 0.93 else next(towns(rng, held_out)), rng.choice(list(FACTS))
-        question, action, thought = (
-            fill(rng, rng.choice(QUESTIONS[fact]), town),
-            f"search[{town['town']}]",
-            "I should look it up.",
-        )
+        question = fill(rng, rng.choice(QUESTIONS[fact]), town)
+        action, thought = f"search[{town['town']}]", "I should look it up."
         answer = town[fact] if town in known else UNKNOWN
         if answer == UNKNOWN and toolbox[1](town["town"]) != "No results.":
             return episode(rng, known, toolbox, held_out)
@@ -106,7 +101,7 @@ def episode(rng: random.Random, known: list[dict[str, str]], toolbox: list[tools
 def traces(rng: random.Random, held_out: bool) -> Iterator[Row]:
     while True:
         known = atlas(rng, held_out)
-        toolbox = [tools.calculator, tools.file_search(Index(Passage(town["town"], town["text"]) for town in known))]
+        toolbox = tools.toolbox(Index(Passage(town["town"], town["text"]) for town in known))
         yield from (episode(rng, known, toolbox, held_out) for _ in range(50))
 
 

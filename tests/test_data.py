@@ -181,6 +181,12 @@ def test_a_broken_file_is_named_with_its_line(name, text, message):
         read(name)
 
 
+def test_unknown_columns_are_named_from_the_header_not_the_title():
+    Path("a.csv").write_text("Export;;\n\nTicket;Asks;Reply\n1;Hi, a, b, c, d;Yes\n2;Bye;No\n")
+    with pytest.raises(UserError, match="'Ticket', 'Asks', 'Reply'"):
+        list(records.read("a.csv"))
+
+
 def test_an_oversized_row_is_refused(monkeypatch):
     monkeypatch.setattr("rows.MAX_ROW", 100)
     with pytest.raises(UserError, match="a.jsonl:2: a row is limited"):

@@ -48,22 +48,8 @@ def test_the_same_ids_and_logits(settings, dtype, tolerance, tokenizer):
 
 def test_a_model_trained_here_chats_and_stops(project, capsys):
     jsonl("one.jsonl", [{"messages": chat("Hi", "Hello, 你好!", "Bye", "Good night.")}])
-    script(
-        "train_sft",
-        "--config",
-        "run.yaml",
-        "--overwrite",
-        "--sft.data",
-        "one.jsonl",
-        "--sft.val_fraction",
-        0,
-        "--sft.steps",
-        60,
-        "--sft.lora.r",
-        0,
-        "--sft.batch_size",
-        1,
-    )
+    flags = "--sft.data one.jsonl --sft.val_fraction 0 --sft.steps 60 --sft.lora.r 0 --sft.batch_size 1"
+    script("train_sft", "--config", "run.yaml", "--overwrite", *flags.split())
     (reply,) = exported("out/run/sft").create_chat_completion(chat("Hi", "Hello, 你好!", "Bye"), temperature=0)[
         "choices"
     ]

@@ -137,16 +137,7 @@ def test_a_finished_stage_does_not_need_its_data(project):
 
 
 def test_init_trains_a_model_further_and_can_stretch_its_context(project):
-    flags = [
-        "--init",
-        "out/run/base",
-        "--pretrain.data",
-        "texts.jsonl",
-        "--pretrain.steps",
-        1,
-        "--pretrain.val_size",
-        4,
-    ]
+    flags = "--init out/run/base --pretrain.data texts.jsonl --pretrain.steps 1 --pretrain.val_size 4".split()
     script("pretrain", *flags, "--out", "more")
     assert metrics("more/base")[0]["val_loss"] == pytest.approx(metrics("out/run/base")[-1]["val_loss"])
     script("pretrain", *flags, "--out", "long", "--model.rope_scaling", "yarn", "--model.rope_factor", 2)
@@ -219,19 +210,7 @@ def test_shipped_configs_are_valid(path):
 
 def test_dry_run_shows_the_trained_tokens_and_writes_nothing(project, capsys):
     jsonl("one.jsonl", [{"question": "Why?", "answer": "Because."}] * 9)
-    script(
-        "train_sft",
-        *RUN,
-        "--out",
-        "new",
-        "--sft.data",
-        "one.jsonl",
-        "--sft.val_fraction",
-        0,
-        "--sft.epochs",
-        1,
-        "--dry_run",
-    )
+    script("train_sft", *RUN, *"--out new --sft.data one.jsonl --sft.val_fraction 0 --sft.epochs 1 --dry_run".split())
     shown = capsys.readouterr().out
     total = sum(weight.numel() for weight in load("out/run/base").parameters())
     assert f"sft: 3 steps of 4, {total:,} parameters" in shown and "assistant\n⟦Because.<|im_end|>⟧" in shown
@@ -254,10 +233,7 @@ def test_wandb_logs_offline_without_asking(project):
         "os.environ['WANDB_MODE'] = 'offline'; os.environ['WANDB_ERROR_REPORTING'] = 'false'",
         "pretrain",
         *RUN,
-        "--out",
-        "new",
-        "--wandb",
-        "true",
+        *"--out new --wandb true".split(),
     )
     assert result.returncode == 0 and list(Path("new/base/wandb").glob("offline-run-*/*.wandb"))
 
@@ -273,31 +249,9 @@ def two_ranks(*args, code=""):
 @posix
 def test_two_ranks_match_one_process_and_resume(project):
     """With idle experts (16 for 4 tokens), odd batches, and last batches that leave a rank without work."""
-    flags = [
-        *RUN,
-        "--model.num_experts",
-        16,
-        "--model.max_position_embeddings",
-        256,
-        "--pretrain.max_len",
-        2,
-        "--pretrain.batch_size",
-        3,
-    ]
-    flags += [
-        "--sft.lora.dropout",
-        0,
-        "--sft.max_len",
-        256,
-        "--sft.val_fraction",
-        0,
-        "--sft.epochs",
-        0.3,
-        "--dpo.steps",
-        4,
-        "--dpo.batch_size",
-        1,
-    ]
+    flags = """--config run.yaml --model.num_experts 16 --model.max_position_embeddings 256
+        --pretrain.max_len 2 --pretrain.batch_size 3 --dpo.steps 4 --dpo.batch_size 1
+        --sft.lora.dropout 0 --sft.max_len 256 --sft.val_fraction 0 --sft.epochs 0.3""".split()
     script("train_dpo", *flags, "--out", "one")
     assert two_ranks(*flags, "--out", "two").returncode == 0
     stop = "import cli, signal, trainer; step = trainer.Trainer.step\n"

@@ -52,11 +52,7 @@ def test_an_adapter_is_used_up_by_merging():
 def test_only_the_targets_move_with_activation_checkpointing(project):
     script(
         "train_sft",
-        "--config",
-        "run.yaml",
-        "--overwrite",
-        "--sft.activation_checkpointing",
-        "--sft.lora.targets",
+        *"--config run.yaml --overwrite --sft.activation_checkpointing --sft.lora.targets".split(),
         "[q_proj, down_proj]",
     )
     base, tuned = load("out/run/base").state_dict(), load("out/run/sft").state_dict()
@@ -74,18 +70,7 @@ def test_a_base_that_never_saw_chat_tokens_learns_to_answer_and_stop(flags, proj
         "eight.jsonl",
         [{"messages": chat(f"Say {word}", word)} for word in "fox duck bear red blue soup hat park".split()],
     )
-    settings = [
-        "--sft.data",
-        "eight.jsonl",
-        "--sft.val_fraction",
-        0,
-        "--sft.steps",
-        120,
-        "--sft.lr",
-        0.01,
-        "--sft.batch_size",
-        8,
-    ]
+    settings = "--sft.data eight.jsonl --sft.val_fraction 0 --sft.steps 120 --sft.lr 0.01 --sft.batch_size 8".split()
     script("train_sft", "--config", "run.yaml", "--overwrite", *settings, *flags)
     script("eval", "--data", "eight.jsonl", "--generate", "--json")
     (scores,) = printed(capsys)
