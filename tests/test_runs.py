@@ -89,6 +89,17 @@ st.save_file = save"""
     assert sorted(os.listdir(f"out/run/{folder}")) == sorted(os.listdir(trained / f"out/run/{folder}"))
 
 
+def test_a_run_stored_in_format_1_opens_and_resumes(tmp_path, monkeypatch, capsys):
+    """Release 0.1.0 wrote tests/format1, and went on to the figures below."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1", tmp_path / "old"))
+    script("eval", "--model", "run/sft", "run/sft/adapter", "--data", "pairs.jsonl", "--json")
+    assert [scores["loss"] for scores in printed(capsys)] == pytest.approx([5.299413] * 2, rel=1e-5)
+    script("train_dpo", *RUN)
+    assert "resuming after step 3" in capsys.readouterr().err
+    last = metrics("run/dpo")[-1]
+    assert [last["step"], last["loss"], last["grad_norm"]] == pytest.approx([6, 0.383994, 0.675684], rel=1e-3)
+
+
 def test_a_finished_stage_is_left_alone_and_overwrite_touches_only_its_own_files(project, capsys):
     def times():
         return {path: path.stat().st_mtime_ns for path in Path("out/run").glob("*/**/*") if path.is_file()}
