@@ -237,7 +237,7 @@ class MoE(nn.Module):
         if c.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
         visits = torch.zeros_like(probs, dtype=torch.long).scatter_(1, chosen, 1)
-        place = visits.cumsum(0).gather(1, chosen)  # in the expert's queue, from 1
+        place = visits.T.cumsum(1).T.gather(1, chosen)  # in the expert's queue, from 1; GPUs sum rows faster
         if c.capacity_factor and self.training:  # first come, first served; the rest pass by the residual
             weights = weights * (place <= math.ceil(c.capacity_factor * chosen.numel() / c.num_experts))
         lengths, size = visits.sum(0), chosen.numel()
