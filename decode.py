@@ -128,7 +128,7 @@ class Decoder:
             for before, after in zip(chain(*old), chain(*self.cache), strict=False):
                 after[:, : before.size(1)] = before
             for tensor in chain(*self.cache) if self.compiled else ():
-                torch._dynamo.mark_static_address(tensor)
+                torch._dynamo.mark_static_address(tensor, guard=True)  # which also ties the graph to this decoder
 
     def hidden(self, ids: Tensor, positions: Tensor, length: int, cache: list[KVCache]) -> Tensor:
         visible = torch.arange(length, device=ids.device) <= positions[:, None, :, None]  # each row's own past

@@ -1,6 +1,7 @@
 """Quicker ways to compute what model.py says. They are swapped into a model, and tested equal to it."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hardware
-from model import Attention, Linear, Transformer
+from model import Attention, Block, Linear, RMSNorm, Transformer
 
 SAME_INPUT = ["q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj", "gate", "lm_head"]
 
@@ -74,8 +75,7 @@ class Joined:
         if self.tiled:
             return torch.ops.mkldnn._linear_pointwise.default(x, self.matrix, self.bias, "none", [], "")
         if torch.compiler.is_compiling() and x.numel() == x.size(-1):  # becomes a loop that runs at memory speed
-            x = x.as_strided(x.shape, x.stride())  # or x would be computed again for each row of the matrix
-            y = (x[..., None, :] * self.matrix).sum(-1)
+            y = (computed(x)[..., None, :] * self.matrix).sum(-1)
         elif self.native or x.numel() <= 2 * x.size(-1):  # any CPU is quick at 16-bit matrix-vector products
             y = F.linear(x.type_as(self.matrix), self.matrix).type_as(x)
         else:
@@ -89,11 +89,29 @@ class Joined:
 
 
 def attend(layer: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """To decode a batch in bf16, (k qᵀ)ᵀ reads the keys as they lie, where q kᵀ would rearrange them all."""
-    if mask is None or q.size(2) > 1 or len(q) < 4 or q.dtype != torch.bfloat16:
+    """Two cases of decoding in which PyTorch's fused kernel is not the quickest."""
+    looped, batched = torch.compiler.is_compiling(), len(q) >= 4 and q.dtype == torch.bfloat16
+    if mask is None or q.size(2) > 1 or not (looped or batched):
         return Attention.attend(layer, q, k, v, mask)
-    grouped = (q * q.size(3) ** -0.5).view(*k.shape[:2], -1, q.size(3))
-    return ((k @ grouped.mT).mT.contiguous().where(mask, -math.inf).softmax(-1) @ v).view(q.shape)
+    grouped = (q * q.size(3) ** -0.5).view(*k.shape[:2], -1, q.size(3))  # (batch, kv_heads, group, head_dim)
+    if looped:  # sums become loops, and the whole step one piece of C++
+        weights = (computed(grouped)[:, :, :, None] * k[:, :, None]).sum(-1).where(mask, -math.inf).softmax(-1)
+        return (computed(weights)[..., None] * v[:, :, None]).sum(-2).view(q.shape)
+    scores = (k @ grouped.mT).mT.contiguous()  # reads the keys as they lie, where q kᵀ would rearrange them all
+    return (scores.where(mask, -math.inf).softmax(-1) @ v).view(q.shape)
+
+
+def computed(x: Tensor) -> Tensor:
+    """Makes torch.compile store x, which it would otherwise compute again inside each loop that reads it."""
+    return x.as_strided(x.shape, x.stride())
+
+
+def rms_norm(norm: RMSNorm) -> Callable[[Tensor], Tensor]:
+    """In half as many operations, as √d x / √(|x|² + d ε)."""
+    weight, root = norm.weight.data, math.sqrt(len(norm.weight))
+    zero, least = weight.new_zeros(1), weight.new_full([1], root * math.sqrt(norm.eps))
+    length = partial(torch.linalg.vector_norm, dim=-1, keepdim=True)
+    return lambda x: zero.addcdiv(x * weight, length(x).hypot(least), value=root)
 
 
 def for_inference(model: Transformer, compile: bool = False) -> Transformer:
@@ -113,4 +131,6 @@ def for_inference(model: Transformer, compile: bool = False) -> Transformer:
                 for i, name in enumerate(names):
                     delattr(parent, name)
                     setattr(parent, name, partial(product.part, i) if len(names) > 1 else product.whole)
+        for name, child in parent.named_children() if isinstance(parent, Block | Attention) and not compile else ():
+            vars(parent)[name] = rms_norm(child) if isinstance(child, RMSNorm) else child.forward  # no hooks to run
     return model

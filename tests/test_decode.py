@@ -89,6 +89,15 @@ def test_cpu_kernels_equal_plain_layers(dtype, length):
     close(logits(fast.for_inference(model), [IDS[:length]]).float(), expected, 1e-4 if dtype == torch.float32 else 0.1)
 
 
+def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, monkeypatch):
+    """Dynamo, with the decoder's own guards but no C++ compiler."""
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
+    for settings in ({}, {"rms_norm_eps": 3.0}):
+        compiled = Decoder(fast.for_inference(random_model(**settings), compile=True), tokenizer, compile=True)
+        plain = Decoder(random_model(**settings), tokenizer)
+        assert compiled.generate([IDS[:5]], GREEDY)[0].ids == plain.generate([IDS[:5]], GREEDY)[0].ids
+
+
 def test_a_cpus_batched_attention_equals_the_models():
     layer = random_model().layers[0].self_attn
     q, k, v = (torch.randn(5, heads, time, 8).bfloat16() for heads, time in [(6, 1), (2, 16), (2, 16)])
