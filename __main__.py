@@ -1,5 +1,6 @@
 """The installed command: `llamalet train_sft ...` runs train_sft.py from the folder that holds this file."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ SCRIPTS = ["pretrain", "train_sft", "train_dpo", "generate", "eval", "export", "
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # torch could not be imported from a folder with a Chinese name
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     script = sys.argv.pop(1).removesuffix(".py") if len(sys.argv) > 1 else ""
     if script not in SCRIPTS:
         print(f"usage: llamalet {{{','.join(SCRIPTS)}}} [--help] ...")

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def test_the_wheel_adds_one_name_and_runs_from_any_folder(tmp_path):
     zipfile.ZipFile(wheel).extractall(folder := tmp_path / "a 文件夹")
     assert {path.name.split("-")[0] for path in folder.iterdir()} == {"llamalet"}
     flags = "--config tiny --pretrain.data data/builtin/stories_val.jsonl --pretrain.val_data null --pretrain.steps 1"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     for command in (f"pretrain {flags}", "generate --max_new_tokens 2"):
-        subprocess.run([sys.executable, "-m", "llamalet", *command.split()], cwd=folder, check=True)
+        subprocess.run([sys.executable, "-m", "llamalet", *command.split()], cwd=folder, env=ascii_only, check=True)
     assert (folder / "out/tiny/base/model.safetensors").exists()
