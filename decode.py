@@ -54,7 +54,7 @@ def sample(logits: Tensor, s: Sampling, seen: list[list[int]], draws: list[float
         probs, order = probs.topk(min(s.top_k, vocab))
         probs = probs / probs.sum(-1, keepdim=True)
     elif s.top_p < 1:  # sorting the whole vocabulary is slow, and the likeliest few nearly always reach top_p
-        for k in (64, 1024, vocab):
+        for k in (256, 2048, vocab):
             likeliest, order = probs.topk(min(k, vocab))
             if likeliest.sum(-1).min() >= s.top_p:
                 break
@@ -121,7 +121,8 @@ class Decoder:
     def reserve(self, rows: int, length: int) -> None:
         if len(self.held) != rows or self.cache[0].keys.size(1) < length:
             c, old = self.model.config, self.cache if len(self.held) == rows else []
-            shape = (rows, c.num_key_value_heads, 256 * math.ceil(length / 256), c.head_dim)  # each head in one piece
+            capacity = length + -length % (256 if self.compiled else 16)  # a new one is compiled anew
+            shape = (rows, c.num_key_value_heads, capacity, c.head_dim)  # each head in one piece
             blank = partial(torch.zeros, shape, dtype=working_dtype(self.model.norm.weight), device=self.device)
             self.cache = [KVCache(blank().transpose(1, 2), blank().transpose(1, 2)) for _ in self.model.layers]
             self.held = self.held if old else [[]] * rows

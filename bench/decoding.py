@@ -36,7 +36,7 @@ def ours(args: Namespace, rows: int, compile: bool = False, speculate: bool = Tr
     decoder, tokenizer.stop_ids = Decoder(model, tokenizer, compile, speculate), []
 
     def generate(batch: list[list[int]], temperature: float) -> None:
-        decoder.held = [[] for _ in decoder.held]  # no head start from the last run
+        decoder.held = [[] for _ in decoder.held if compile]  # only a compiled graph is kept from the last run
         decoder.generate(batch, Sampling(temperature, top_p=0.9, max_new_tokens=NEW, seed=0))
 
     return generate
