@@ -112,8 +112,8 @@ class Trainer:
         self.model.train(learn and self.task.dropout)
         # A rank with no share scores one example for nothing, to have the same sums to combine.
         for batch in data.batches(mine or indices[:1], self.budget, self.device, self.config.compile):
-            # One long example can outgrow the budget. Enough blocks are then recomputed to stay near its memory.
-            kept = 0 if self.stage.activation_checkpointing else self.budget / batch.ids.numel()
+            # One long example can outgrow the budget, its attention by the square. Some blocks are then recomputed.
+            kept = 0 if self.stage.activation_checkpointing else (self.budget / batch.ids.numel()) ** 2
             self.model.recompute = max(0, int((1 - kept) * len(self.model.layers))) if learn else 0
             with torch.set_grad_enabled(learn), self.autocast():
                 sums = loss(self.model, batch)

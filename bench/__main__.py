@@ -26,7 +26,7 @@ def measure(row: str, side: str, args: argparse.Namespace) -> dict:
         output.seek(0)
         lines = output.read().splitlines()
     if status:
-        return {"note": f"did not run: {lines[-1][:90] if lines else status}"}
+        return {"note": f"did not run: {lines[-1][:90] if status > 0 else 'killed, perhaps for lack of memory'}"}
     return json.loads(next(line for line in reversed(lines) if line.startswith("result "))[7:])
 
 
