@@ -109,8 +109,8 @@ def computed(x: Tensor) -> Tensor:
 def rms_norm(norm: RMSNorm) -> Callable[[Tensor], Tensor]:
     """In half as many operations, as √d x / √(|x|² + d ε)."""
     weight, root = norm.weight.data, math.sqrt(len(norm.weight))
-    least, scale = weight.new_tensor([root * math.sqrt(norm.eps), root])
-    return lambda x: (x * weight).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(least).div_(scale))
+    least = weight.new_tensor([root * math.sqrt(norm.eps)])
+    return lambda x: (x * weight).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(least).div_(root))
 
 
 def for_inference(model: Transformer, compile: bool = False) -> Transformer:
