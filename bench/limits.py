@@ -9,7 +9,7 @@ import torch
 
 from bench.common import timed
 from llamalet import hardware
-from llamalet.fast.layers import convolved
+from llamalet.fast.products import convolved
 from llamalet.model import ModelConfig
 
 

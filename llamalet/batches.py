@@ -186,21 +186,36 @@ def group_packed(
     def new_tokens(previous: list[int], sequences: list[list[int]]) -> int:
         return sum(len(b) - shared_length(a, b) for a, b in pairwise([previous, *sequences]))
 
+    order = sorted(range(len(items)), key=lambda i: items[i][0])
+    costs, shares = [], []  # an item's new tokens, and how much of its prompt is already there
+    previous: list[int] = []
+    for i in order:
+        sequences = sorted(items[i])
+        costs.append(new_tokens(previous, sequences))
+        prompt_length = prompt_lengths[i] if prompt_lengths else 0
+        shares.append(min(shared_length(previous, sequences[0]), prompt_length))
+        previous = sequences[-1]
+
+    # Items with one prompt, such as GRPO's replies, begin a new group unless they all fit.
+    needs = list(costs)
+    following = 0
+    for n in reversed(range(len(order))):
+        if prompt_lengths and shares[n] == prompt_lengths[order[n]] > 0:
+            following += costs[n]
+        else:
+            needs[n] += following
+            following = 0
+
     groups: list[list[int]] = []
     size = 0
-    previous: list[int] = []
-    for i in sorted(range(len(items)), key=lambda i: items[i][0]):
-        sequences = sorted(items[i])
-        size += new_tokens(previous, sequences)
-        shared = min(
-            shared_length(previous, sequences[0]), prompt_lengths[i] if prompt_lengths else 0
-        )
+    for i, cost, need, shared in zip(order, costs, needs, shares, strict=True):
         allowance = shared if shared > budget // 4 else 0
-        if size > budget + allowance or not groups:
+        if size + need > budget + allowance or not groups:
             groups.append([])
-            size = new_tokens([], sequences)
+            size = new_tokens([], sorted(items[i]))
+        else:
+            size += cost
         groups[-1].append(i)
-        previous = sequences[-1]
     return groups
 
 

@@ -14,7 +14,7 @@ from llamalet import SCRIPTS, architecture, files, hf_config, lora, stock
 from llamalet.chat import ChatTokenizer
 from llamalet.cli import note, require
 from llamalet.files import read_json
-from llamalet.hardware import narrow, total_memory
+from llamalet.hardware import narrow, total_memory, trim_memory
 from llamalet.hub import base_of, find, identity, weight_files
 from llamalet.model import ModelConfig, Transformer
 from llamalet.quantize import Bits, Quantizer
@@ -149,7 +149,7 @@ def load_model(
     config: ModelConfig | None = None,
     dtype: torch.dtype = torch.float32,
     quantize: Bits | None = None,
-    training: bool = False,
+    keep_embedding: bool = False,  # unquantized, for LoRA to train some of its rows
 ) -> Transformer:
     config = config or read_config(folder)
     then = settings_of(folder).get("fingerprint")
@@ -160,7 +160,7 @@ def load_model(
         stock.note_once(f"{folder} was trained under another model.py; it runs under today's")
 
     if quantize:
-        quantizer = Quantizer(empty_model(config), quantize, training)
+        quantizer = Quantizer(empty_model(config), quantize)
         weights = {name: quantizer.take(name, w) for name, w in stream_weights(folder, dtype)}
     else:
         weights = read_weights(folder, dtype)
@@ -170,6 +170,7 @@ def load_model(
         if head is not embedding and not torch.equal(embedding, head):
             note(f"{folder} has a head that differs from its embedding, so they are not tied")
             config = replace(config, tie_word_embeddings=False)
+        del embedding, head
 
     # An edit may have added tensors, which need their own initial values.
     model = Transformer(config) if stock.edits("model") else empty_model(config)
@@ -182,17 +183,19 @@ def load_model(
         weights |= {k: wanted[k].to(dtype) for k in missing if wanted[k].is_floating_point()}
         missing = []
     wrong = [f"{name} is missing" for name in missing]
-    for name, tensor in weights.items():
+    for name in weights:
         if name not in wanted:
             wrong.append(f"{name} is not expected")
-        elif wanted[name].shape != tensor.shape:
+        elif wanted[name].shape != weights[name].shape:
             wrong.append(f"{name} has the wrong shape")
     require(not wrong, f"{folder} does not match its config.json: {'; '.join(wrong[:3])}")
     model.load_state_dict(weights, assign=True, strict=False)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.embed_tokens.weight
     if quantize:
-        quantizer.swap(model)
+        quantizer.swap(model, keep_embedding)
+        weights.clear()
+        trim_memory()
     return model.eval()
 
 

@@ -35,7 +35,8 @@ class StageSettings(DataSettings):
     embedding_lr_scale: float | None = None
     warmup: float = 0.02  # share of the steps over which the rate rises from zero
     decay: float = 0.6  # share of the steps, at the end, over which the rate falls to zero
-    momentum: float = 0.9  # Muon's momentum and AdamW's beta1
+    momentum: float = 0.9  # Muon's momentum, and AdamW's unless beta1 is given
+    beta1: float | None = None  # AdamW's momentum
     weight_decay: float = 0.0  # decoupled decay of matrices
     clip: float = 1.0  # the largest gradient norm; 0 is no limit
     activation_checkpointing: bool = False  # gradient checkpointing: less memory, a third slower
@@ -194,7 +195,7 @@ def check_range(key: str, value: object) -> None:
     require(value <= most, f"{key} is {value}, but must be at most {most:,}")
     if name in POSITIVE or key == "dpo.beta":
         require(value > 0, f"{key} must be above 0")
-    if name.endswith(("dropout", "val_fraction", "momentum")):
+    if name.endswith(("dropout", "val_fraction", "momentum", "beta1")):
         require(value < 1, f"{key} must be below 1")
 
 

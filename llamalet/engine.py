@@ -4,21 +4,20 @@ import contextvars
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from llamalet import generate, stock
+from llamalet import generate, hardware, stock
 from llamalet.chat import ChatTokenizer
 from llamalet.cli import MAX_COUNT, require
-from llamalet.fast import tiles
-from llamalet.fast.adapters import FusedLoRA
 from llamalet.fast.batching import BatchDecoder
-from llamalet.fast.layers import FastLinear
+from llamalet.fast.products import READY
 from llamalet.fast.speculation import Speculator
+from llamalet.fast.tiles import Tiles
 from llamalet.generate import Sampling
 from llamalet.model import Transformer
 
@@ -123,9 +122,7 @@ class Engine:
         self.compile = compile and fast
         self.exclusive = exclusive
         self.autocast = autocast
-        self.tiles = (
-            tiles.Tiles(FastLinear, FusedLoRA, autocast) if fast and tile and not compile else None
-        )
+        self.tiles = Tiles() if fast and tile and not compile else None
         self.batch_decoder = BatchDecoder(model, tokenizer, self.compile)
         self.owner = object()  # compiled streams take turns with one cache
         self.last: Speculator | None = None  # its cache serves a prompt that starts like its own
@@ -137,9 +134,14 @@ class Engine:
     def allows(self, shortcut: str) -> bool:
         return self.fast and stock.allows(shortcut, *stock.SEQUENCE_PARTS, *LOOP_PARTS)
 
-    def tile(self) -> tiles.Products:
-        release = self.exclusive and not stock.edits("model")
-        return self.tiles.refresh(self.model, release) if self.tiles else {}
+    def tile(self) -> dict[torch.nn.Module, Any]:
+        if not self.tiles:
+            return {}
+        embedding: Any = self.model.embed_tokens
+        dtype = getattr(embedding, "dtype", embedding.weight.dtype)  # a quantized one has its own
+        dtype = dtype if self.autocast == torch.float32 else self.autocast
+        release = self.exclusive and not stock.edits("model") and not stock.edits("generate")
+        return self.tiles.refresh(self.model, dtype, release)
 
     def require_room(self, prompt: list[int]) -> None:
         too_long = f"a prompt has {len(prompt)} tokens, but the model's context is {self.context}"
@@ -162,7 +164,7 @@ class Engine:
         ]
         while unfinished := [reply for reply in replies if not reply.finish_reason]:
             context = contextvars.copy_context()
-            context.run(tiles.ACTIVE.set, self.tile())
+            context.run(READY.set, self.tile())
             self.owner = me = object()
             tokens = self.tokens(unfinished, sampling, batch_size)
             with watch_weights(self.model) as weights_changed:
@@ -215,7 +217,5 @@ class Engine:
     ) -> list[Reply]:
         stream = self.stream(prompts, sampling, batch_size, first_number)
         device = next(self.model.parameters()).device
-        with ExitStack() as stack:
-            if self.autocast != torch.float32:
-                stack.enter_context(torch.autocast(device.type, self.autocast))
+        with hardware.autocast(device, self.autocast):
             return list(dict.fromkeys(reply for reply, _ in stream))

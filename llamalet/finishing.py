@@ -100,8 +100,8 @@ def repeating(run: Run) -> dict[str, Any]:
         settings["warmup"] = run.length.schedule.warmup
     recipe: dict[str, Any] = {"seed": config.seed, "dtype": config.dtype}
     recipe |= {"init": job.start} if job.start else {"tokenizer": asdict(config.tokenizer)}
-    if config.quantize and run.settings.uses_lora:
-        recipe["quantize"] = config.quantize
+    if run.quantize:
+        recipe["quantize"] = run.quantize
     if model := changes.model_changes(config, job.start == config.init):
         recipe["model"] = {k: list(v) if isinstance(v, tuple) else v for k, v in model.items()}
     return recipe | {job.stage: {k: v for k, v in settings.items() if v not in (None, "", {})}}
@@ -152,9 +152,7 @@ def show_replies(run: Run, folder: Path, chats: list) -> None:
         return
     replies = []
     for name in (str(run.job.start), str(folder)):
-        llm = api.load(
-            name, device=str(run.device), fast=run.config.fast, quantize=run.config.quantize
-        )
+        llm = api.load(name, device=str(run.device), fast=run.config.fast, quantize=run.quantize)
         prompts = [run.tokenizer.prompt(chat) for chat in fitting]
         replies.append(llm.replies(prompts, temperature=0, max_new_tokens=80))
         del llm

@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import shutil
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -58,6 +59,16 @@ def pick_dtype(
     return torch.float32
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def arithmetic_for(x: Tensor) -> torch.dtype:
+    """The type in which a linear layer would multiply x."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
 def is_native(dtype: torch.dtype) -> bool:
     """Whether this CPU multiplies matrices of that type at full speed."""
     return dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_BF16)
@@ -69,9 +80,13 @@ def narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if (weight.dtype, dtype) != (torch.float32, torch.bfloat16):
         return weight.to(dtype)
     rows, columns = (torch.arange(n, device=weight.device) for n in weight.shape[-2:])
-    dither = (rows[:, None] * 49471).short() + (columns * 40503).short()  # even over 16 bits
-    bits = weight.view(torch.int32) + dither
-    return bits.add_(2**15).bitwise_right_shift_(16).short().view(dtype)
+    result = torch.empty_like(weight, dtype=torch.int16)
+    for start in range(0, len(rows), 512):  # which bounds the copies
+        part = slice(start, start + 512)
+        dither = (rows[part, None] * 49471).short() + (columns * 40503).short()  # even over 16 bits
+        bits = weight.view(torch.int32)[..., part, :] + dither
+        result[..., part, :] = bits.add_(2**15).bitwise_right_shift_(16)
+    return result.view(dtype)
 
 
 def total_memory(device: torch.device) -> int:

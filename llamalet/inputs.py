@@ -142,7 +142,7 @@ def load_model(run: Run) -> Transformer:
     if max_len > config.max_position_embeddings:
         note(f"the context grows from {config.max_position_embeddings} to {max_len} tokens")
         config.max_position_embeddings = max_len
-    quantize = run.config.quantize if run.job.stage != "pretrain" else None
+    quantize = run.quantize
     advice = (
         f"quantize needs LoRA, since such weights cannot be trained: set {run.job.stage}.lora.r"
     )
@@ -154,12 +154,13 @@ def load_model(run: Run) -> Transformer:
         # Trained weights are fp32. Under LoRA the matrices are frozen, and need only 16 bits.
         dtype = pick_dtype(run.config.dtype, run.device, config)
         dtype = dtype if run.settings.uses_lora else torch.float32
-        model = checkpoint.load_model(find(run.job.start), config, dtype, quantize, training=True)
+        keep_embedding = bool(quantize and new_tokens(run))
+        model = checkpoint.load_model(find(run.job.start), config, dtype, quantize, keep_embedding)
         torch.manual_seed(run.config.seed)  # for LoRA, whatever loading has drawn
     else:
         checkpoint.require_room_for(config, run.device)
         model = Transformer(config)
-    if run.config.fast:
+    if run.config.fast and run.device.type == "cpu":  # before LoRA changes the head's class
         speed_up(model, run.config.model.get("attention"))
     return model
 
@@ -171,4 +172,8 @@ def frozen_copy(run: Run, model: Transformer) -> Transformer:
     model.to(run.device)
     weights = [*model.parameters(), *model.buffers()] if run.settings.uses_lora else []
     shared = {id(weight): weight for weight in weights}
-    return copy.deepcopy(model, shared).requires_grad_(False).eval()
+    frozen = copy.deepcopy(model, shared).requires_grad_(False).eval()
+    if run.config.fast:
+        dtype = pick_dtype(run.config.dtype, run.device, model.config)
+        speed_up(frozen, run.config.model.get("attention"), dtype)
+    return frozen

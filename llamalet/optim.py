@@ -107,7 +107,7 @@ class Optimizer:
 
         self.optimizers: list[torch.optim.Optimizer] = []
         if adamw_groups:
-            betas = (settings.momentum, 0.99)
+            betas = (settings.momentum if settings.beta1 is None else settings.beta1, 0.99)
             self.optimizers.append(torch.optim.AdamW(adamw_groups, betas=betas, fused=True))
         if muon_groups:
             muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32

@@ -62,6 +62,7 @@ class Run:
         self.settings: StageSettings = getattr(job.config, job.stage)
         self.device = device
         self.is_new_model = start is None
+        self.quantize = job.config.quantize if isinstance(self.settings, TuningSettings) else None
         self.trained_prompts: set[str] = set()
         context = self.config.model.get("max_position_embeddings") or 256
         if start:
@@ -92,12 +93,16 @@ class Run:
         self.packed = dataset.packed and config.fast
         self.packed = self.packed and stock.allows("packing", *stock.SEQUENCE_PARTS)
         self.budget = hardware.micro_tokens(self.device, model.config, self.packed)
+        # An example may be longer than that before it is worth running layers twice.
+        self.longest = settings.micro_tokens or self.budget * (
+            1 if self.dtype.itemsize > 2 else 2.5
+        )
         self.budget = settings.micro_tokens or self.budget
         if settings.uses_lora and stock.edits("lora"):
             checkpoint.require_mergeable()
         model.to(self.device)
         if config.fast:
-            speed_up(model, config.model.get("attention"))
+            speed_up(model, config.model.get("attention"), self.dtype)
         if config.compile:
             compile_blocks(model, causal=not self.packed)
         self.optimizer = Optimizer(model, settings, self.dtype)
@@ -232,8 +237,11 @@ class Run:
         self.has_share = len(examples) > RANK
         for batch in self.split(examples):
             # One long example can outgrow the budget, and its attention does so by the square.
-            kept = min(1.0, (self.budget / batch.input_ids.numel()) ** 2)
-            kept = 0.0 if self.settings.activation_checkpointing else kept
+            kept = min(1.0, (self.longest / batch.input_ids.numel()) ** 2)
+            if self.settings.activation_checkpointing or self.quantize:
+                kept = 0.0
+            if self.quantize:  # memory matters more than time
+                hardware.trim_memory()
             self.model.checkpointed_layers = int((1 - kept) * len(self.model.layers))
             yield batch
             if self.model.config.num_experts > 0:

@@ -26,13 +26,16 @@ class Plan(NamedTuple):
     epochs: float
 
 
-def ideal_width(flops: float) -> float:
-    """Parameters grow as width³, and by Chinchilla's law as the square root of the operations."""
-    return (flops / 1.5) ** (1 / 6)
+def ideal_width(flops: float, epochs: float = 1) -> float:
+    """Parameters grow as width³, and by Chinchilla's law as the square root of the operations.
+
+    A repeated token is worth less than a new one, so then a wider model is the better buy.
+    """
+    return (flops / 4.5) ** (1 / 6) * max(epochs, 1) ** 0.06
 
 
 def batch_tokens(width: float, epochs: float) -> float:
-    return width**2 / 8 / max(epochs, 1) ** 0.1
+    return width**2 / 7 / max(epochs, 1) ** 0.2
 
 
 def learning_rate(width: float, epochs: float) -> float:
@@ -49,7 +52,7 @@ def forgetting(epochs: float, occurrences: float) -> float:
 
     It takes more if the text is repeated, and if a token has few `occurrences` in it on average.
     """
-    return max(2, 28 * epochs**0.75 / math.sqrt(max(occurrences, 25)))
+    return max(1.5, 24 * epochs**0.75 / math.sqrt(max(occurrences, 25)))
 
 
 def vocabulary(width: float, epochs: float, corpus: Corpus) -> float:
@@ -107,7 +110,7 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
     """The best use of at most that many operations and passes, around the settings `given`."""
     usable, epochs = min(flops, 1e24), most_epochs
     for _ in range(40):  # a small corpus uses fewer, so the model shrinks, and uses fewer still
-        ideal = max(ideal_width(usable), 32)
+        ideal = max(ideal_width(usable, epochs), 32)
         settings = shape(ideal, given)
         settings["tokenizer.vocab_size"] = 64 * math.ceil(vocabulary(ideal, epochs, corpus) / 64)
         settings |= given
@@ -127,7 +130,8 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
     steps = nearest(tokens / (batch_size * context), 1)
 
     lr = learning_rate(model.hidden_size, epochs)
-    if given.get("pretrain.optimizer") == "adamw":  # it is less stable than Muon
+    uses_adamw = given.get("pretrain.optimizer") == "adamw"
+    if uses_adamw:  # it is less stable than Muon
         lr /= 4
     decay_per_step = min(forgetting(epochs, corpus_tokens / model.vocab_size) / steps, 0.05)
     chosen = {
@@ -140,6 +144,7 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
             f"{decay_per_step / max(lr, given.get('pretrain.lr', 0)):.2g}"
         ),
         "pretrain.decay": 0.7,
+        "pretrain.beta1": 0.9 if uses_adamw else 0.6,  # beside Muon it has the head and embedding
         "pretrain.val_size": min(max(steps * batch_size // 60, 32), 1000),  # 3% of the time
     }
     settings = chosen | settings

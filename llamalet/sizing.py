@@ -6,8 +6,9 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from llamalet import batches, hardware, new_tokenizer, ranks, scaling, scoring
+from llamalet import batches, hardware, new_tokenizer, ranks, scaling
 from llamalet.checkpoint import require_room_for
 from llamalet.cli import WORLD, note, require
 from llamalet.config import Config, Settings, StageSettings
@@ -49,11 +50,10 @@ def survey(settings: StageSettings) -> scaling.Corpus:
 def step_seconds(plan: scaling.Plan, config: Config, device: torch.device) -> float:
     """Time one micro-batch of random tokens and the optimizer's step, on the slowest rank."""
     require_room_for(plan.model, device)
-    with torch.device(device):
-        model = Transformer(plan.model)
-    if config.fast:
-        speed_up(model, config.model.get("attention"))
+    model = Transformer(plan.model).to(device)
     dtype = hardware.pick_dtype(config.dtype, device, plan.model, new=True)
+    if config.fast:
+        speed_up(model, config.model.get("attention"), dtype)
     optimizer = Optimizer(
         model, StageSettings(optimizer=config.pretrain.optimizer or "muon"), dtype
     )
@@ -66,7 +66,9 @@ def step_seconds(plan: scaling.Plan, config: Config, device: torch.device) -> fl
     def timed_step() -> float:
         started = time.perf_counter()
         with training_forward(model, dtype, config.fast):
-            loss = scoring.cross_entropy(model, batches.collate(examples, device, False)).mean()
+            batch = batches.collate(examples, device, packed=False)
+            logits = model(batch.input_ids, keep=batch.target_positions)
+            loss = F.cross_entropy(logits, batch.targets, reduction="none").mean()
         loss.backward()
         loss.item()  # waits for the device
         halfway = time.perf_counter()

@@ -71,7 +71,7 @@ def test_micro_batches_keep_to_their_budget_when_a_prefix_is_shared(packed):
 )
 def test_accumulated_gradients_equal_the_whole_batchs(flags, project):
     """And with every shortcut off, all three stages learn the same."""
-    flags = [*RUN, *flags, "--model.hidden_size", 96, "--sft.lora.dropout", 0]
+    flags = [*RUN, *flags, "--model.hidden_size", 96, "--sft.lora.dropout", 0, "--dtype", "float32"]
     flags += ["--pretrain.steps", 2, "--sft.steps", 2, "--dpo.steps", 2]
     ways = {"whole": [], "plain": ["--fast", "false"]}
     ways["split"] = [f"--{stage}.micro_tokens=1" for stage in ("pretrain", "sft", "dpo")]

@@ -12,13 +12,17 @@ from test_batches import chats, example, together
 from llamalet import architecture, hardware, lora, stock
 from llamalet.batches import collate
 from llamalet.engine import Engine
-from llamalet.fast import attention, loss, tiles
-from llamalet.fast.adapters import FusedLoRA
+from llamalet.fast import attention, loss
+from llamalet.fast.block import groups_of
+from llamalet.fast.blockwise import Attend, blocks_of
 from llamalet.fast.experts import SortedMoE
-from llamalet.fast.layers import FastLinear, speed_up
+from llamalet.fast.layers import speed_up
 from llamalet.fast.norm import FusedRMSNorm
+from llamalet.fast.products import READY
+from llamalet.fast.tiles import Tiles
 from llamalet.generate import Sampling
 from llamalet.model import RMSNorm
+from llamalet.train_sft import token_losses
 
 IDS = torch.randint(590, (2, 300), generator=torch.Generator().manual_seed(0))
 GREEDY = Sampling(temperature=0, max_new_tokens=24)
@@ -68,19 +72,88 @@ def test_the_fused_norm_equals_rmsnorm(dtype, tolerance):
     close(ours[1], theirs[1], 10 * tolerance)
 
 
-def test_fused_lora_equals_lora(monkeypatch):
-    monkeypatch.setattr(hardware, "CPU_BF16", True)
+def relative_error(ours, theirs):
+    pairs = zip(ours, theirs, strict=True)
+    return max(float((a.float() - b).norm().detach() / b.norm().detach()) for a, b in pairs)
+
+
+@pytest.mark.parametrize("spread", [1, 15])  # at 15, exp overflows unless the maximum is taken off
+@pytest.mark.parametrize("kv_heads", [2, 6])
+def test_blockwise_attention_equals_the_formula(spread, kv_heads):
     torch.manual_seed(0)
-    base = torch.nn.Linear(24, 40, bias=False).bfloat16().requires_grad_(False)
-    plain = lora.LoRA(base, lora.LoraSettings(r=4, alpha=6.0))
-    plain.lora_B.weight.data.normal_()
-    x, slope = torch.randn(2, 9, 24).bfloat16().requires_grad_(), torch.randn(2, 9, 40).bfloat16()
-    with torch.autocast("cpu", torch.bfloat16):
-        outputs = [layer(x) for layer in (FusedLoRA(plain), plain)]
-    assert "Adapted" in outputs[0].grad_fn.name()
-    inputs = [x, plain.lora_A.weight, plain.lora_B.weight]
-    ours, theirs = ([y, *torch.autograd.grad(y, inputs, slope)] for y in outputs)
-    assert all((a - b).norm() < 0.01 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    formula = random_model().layers[0].self_attn.attend
+    q, k, v = (torch.randn(2, n, 300, 8).double() for n in (6, kv_heads, kv_heads))
+    inputs = [x.requires_grad_() for x in (q * spread, k * spread, v)]
+    causal = torch.ones(1, 1, 300, 300, dtype=torch.bool).tril()
+    shared_start = causal & (causal.triu(-40) | (torch.arange(300) < 20))  # its keys are scattered
+    for mask in (causal, causal.triu(-40), shared_start, torch.cat([causal, shared_start])):
+        outputs = [Attend.apply(*inputs, blocks_of(mask, q.dtype)), formula(*inputs, mask)]
+        close(*([y, *torch.autograd.grad(y, inputs, q)] for y in outputs), 1e-8)
+
+
+def tuned(targets, **settings):
+    model = random_model(**settings)
+    if targets:
+        lora.add_lora(model, lora.LoraSettings(r=4, alpha=6.0, targets=targets), [])
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.data.normal_(std=0.1)
+    return model
+
+
+@pytest.mark.parametrize("targets", [None, "all-linear", "q_proj v_proj up_proj"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"qkv_bias": True, "hidden_size": 72}, {"qk_norm": True}, {"num_experts": 2}]
+)
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_the_fused_block_equals_the_block(targets, settings, dtype, tolerance):
+    plain, fast = tuned(targets, **settings), tuned(targets, **settings)
+    speed_up(fast)
+    assert all(groups_of(block) for block in fast.layers)
+    batch = collate([example(*row) for row in chats(0, 40)], CPU, packed=True)
+    results = []
+    for model, arithmetic in [(fast, dtype), (plain, torch.float32)]:
+        with loss.training_forward(model, arithmetic, fast=model is fast):
+            losses = token_losses(model, batch)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        results.append([losses, *torch.autograd.grad(losses.sum(), trained)])
+    assert relative_error(*results) < tolerance
+    with torch.inference_mode():
+        close(fast(IDS[:, :9]), plain(IDS[:, :9]))
+
+
+def test_the_fused_block_steps_aside_for_a_hook_or_a_replaced_part(tokenizer):
+    def silence(module, inputs, output):
+        return 0 * output
+
+    changes = [
+        lambda block: block.self_attn.v_proj.register_forward_hook(silence),
+        lambda block: block.self_attn.attend.register_forward_hook(silence),
+        lambda block: setattr(block.mlp, "up_proj", torch.nn.Sequential(block.mlp.gate_proj)),
+        lambda block: setattr(block.mlp, "forward", torch.sin),
+        lambda block: setattr(block, "input_layernorm", torch.nn.Identity()),
+        lambda block: setattr(block.mlp.up_proj.weight, "data", block.mlp.up_proj.weight * 3),
+    ]
+    prompt, before = IDS[0, :9].tolist(), logits(random_model(), IDS[:, :9])
+    for change in changes:
+        plain, fast = random_model(), random_model()
+        speed_up(fast)
+        for model in (plain, fast):
+            change(model.layers[1])
+        assert not torch.allclose(logits(plain, IDS[:, :9]), before, atol=0.01)
+        close(logits(fast, IDS[:, :9]), logits(plain, IDS[:, :9]))
+        (reply,) = Engine(fast, tokenizer).generate([prompt], GREEDY)
+        assert reply.ids == greedy(plain, tokenizer, prompt)
+
+
+def test_a_hook_that_is_added_during_a_stream_fires(tokenizer):
+    model, fired = random_model(), []
+    speed_up(model)
+    stream = Engine(model, tokenizer).stream([[5, 6]], GREEDY)
+    next(stream)
+    model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: fired.append(1))
+    next(stream)
+    assert fired
 
 
 @pytest.mark.parametrize("tokens", [70, 606])  # the larger is padded
@@ -92,11 +165,16 @@ def test_sorted_experts_equal_the_loop(tokens):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
-def test_lean_cross_entropy_equals_torchs(dtype, tolerance):
+@pytest.mark.parametrize("offset", [0, 100, -100])
+def test_lean_cross_entropy_equals_torchs(dtype, tolerance, offset):
     torch.manual_seed(0)
     scores = torch.randn(4, 50) * 3
     scores[0, 0], scores[1, 1] = 18, -200  # an almost certain target, and one that underflows
-    scores, targets, weights = scores.to(dtype).requires_grad_(), torch.arange(4), torch.randn(4)
+    scores, targets, weights = (
+        (scores + offset).to(dtype).requires_grad_(),
+        torch.arange(4),
+        torch.randn(4),
+    )
     ours = F.cross_entropy(scores.as_subclass(loss.Logits), targets, reduction="none")
     theirs = F.cross_entropy(scores.double(), targets, reduction="none").float()
     assert "CrossEntropy" in ours.grad_fn.name()
@@ -122,11 +200,9 @@ def test_cpu_kernels_equal_plain_layers(dtype, length, native, monkeypatch):
     speed_up(model.to(dtype))
     tolerance = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.4}[dtype]
     close(logits(model, IDS[:1, :length]).float(), expected, tolerance)
-    token = tiles.ACTIVE.set(
-        tiles.Tiles(FastLinear, FusedLoRA, torch.float32).refresh(model, release=True)
-    )
+    token = READY.set(Tiles().refresh(model, dtype, release=True))
     tiled = logits(model, IDS[:1, :length]).float()
-    tiles.ACTIVE.reset(token)
+    READY.reset(token)
     close(tiled, expected, tolerance)
 
 

@@ -198,7 +198,7 @@ def test_sampling_uses_the_current_weights_at_every_step(rank, task, monkeypatch
 @pytest.mark.skipif(not hardware.CPU_BF16, reason="needs bf16 instructions")
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_tiles_follow_a_model_that_trains_in_bf16(with_lora, tokenizer):
-    from llamalet.fast import tiles
+    from llamalet.fast.products import READY
 
     model, ids = random_model(), torch.arange(20)[None]
     if with_lora:
@@ -212,9 +212,9 @@ def test_tiles_follow_a_model_that_trains_in_bf16(with_lora, tokenizer):
             weight.data.add_(0.1 * torch.randn_like(weight))
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             expected = model(ids).float()
-            token = tiles.ACTIVE.set(engine.tile())
+            token = READY.set(engine.tile())
             tiled = model(ids).float()
-            tiles.ACTIVE.reset(token)
+            READY.reset(token)
         assert (tiled - expected).norm() < 0.05 * expected.norm()
 
 

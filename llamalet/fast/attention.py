@@ -1,21 +1,14 @@
 """model.DotProductAttention, with fused kernels, and without the keys that the mask hides."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamalet import stock
+from llamalet import hardware, stock
+from llamalet.fast.blockwise import Attend, blocks_of, select
 from llamalet.model import DotProductAttention, ModelConfig
-
-
-class Blocks(NamedTuple):
-    """A mask cut into blocks of consecutive queries, each with only the keys that it needs."""
-
-    masks: list[Tensor]  # (B, 1, queries, keys), as 0 or -inf
-    keys: Tensor  # the indices of those keys, block after block
 
 
 def materialised(x: Tensor) -> Tensor:
@@ -31,24 +24,13 @@ def is_causal(mask: Tensor) -> bool:
     return vars(mask)["is_causal"]
 
 
-def hides_nothing(mask: Tensor) -> bool:
-    if not mask.is_cpu:  # finding out would wait for the device
-        return False
-    if "hides_nothing" not in vars(mask):
-        vars(mask)["hides_nothing"] = bool(mask.all())
-    return vars(mask)["hides_nothing"]
-
-
-def blocks_of(mask: Tensor, dtype: torch.dtype) -> Blocks:
-    if "blocks" not in vars(mask):
-        masks, keys = [], []
-        size = 128 if mask.is_cpu else 2048
-        for block in mask.split(size if mask.size(2) > 2 * size else 2 * size, dim=2):
-            (needed,) = torch.where(block.flatten(0, 2).any(dim=0))
-            masks.append(torch.where(block[..., needed], 0.0, -math.inf).to(dtype))
-            keys.append(needed)
-        vars(mask)["blocks"] = Blocks(masks, torch.cat(keys))
-    return vars(mask)["blocks"]
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """As 0 or -inf, or None if it hides nothing."""
+    if torch.compiler.is_compiling():
+        return mask
+    if "additive" not in vars(mask):
+        vars(mask)["additive"] = None if mask.all() else torch.where(mask, 0.0, -math.inf).to(dtype)
+    return vars(mask)["additive"]
 
 
 class FusedAttention(DotProductAttention):
@@ -67,8 +49,8 @@ class FusedAttention(DotProductAttention):
         dropout = self.config.attention_dropout if self.training else 0.0
         if q.size(2) == 1 and not dropout:
             return decode(q, k, v, mask)
-        # In bf16 on a CPU, SDPA's backward pass takes three times as long as the eager one.
-        slow = q.is_cpu and q.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")
+        # In bf16 on a CPU, SDPA takes two or three times as long as the formula.
+        slow = q.is_cpu and q.dtype == torch.bfloat16 and hardware.CPU_BF16 and q.size(2) > 16
         attend = sdpa if self.kernel == "sdpa" or (self.kernel is None and not slow) else eager
 
         if torch.compiler.is_compiling():
@@ -78,15 +60,14 @@ class FusedAttention(DotProductAttention):
         if attend is sdpa and is_causal(mask):
             return sdpa(q, k, v, None, dropout)
 
-        masks, keys = blocks_of(mask, q.dtype)
-        if len(masks) == 1 and len(keys) == k.size(2):
-            return attend(q, k, v, masks[0], dropout)
-        qs = q.split([block.size(2) for block in masks], dim=2)
-        ks = k.index_select(2, keys).split([block.size(3) for block in masks], dim=2)
-        vs = v.index_select(2, keys).split([block.size(3) for block in masks], dim=2)
-        return torch.cat(
-            [attend(*block, dropout) for block in zip(qs, ks, vs, masks, strict=True)], 2
-        )
+        blocks = blocks_of(mask, q.dtype)
+        if slow and attend is eager and not dropout:
+            return Attend.apply(q, k, v, blocks)
+        parts = [
+            attend(q[:, :, queries], select(k, keys), select(v, keys), part, dropout)
+            for queries, keys, part, _ in blocks
+        ]
+        return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -122,5 +103,5 @@ def decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         scores = (k @ (grouped / math.sqrt(head_dim)).mT).mT.contiguous()
         y = scores.where(mask, -math.inf).softmax(dim=-1) @ v
     else:
-        y = F.scaled_dot_product_attention(grouped, k, v, None if hides_nothing(mask) else mask)
+        y = F.scaled_dot_product_attention(grouped, k, v, additive(mask, q.dtype))
     return y.reshape(q.shape)

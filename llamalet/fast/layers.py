@@ -1,54 +1,22 @@
 """Swap a model's layers for quicker ones that share their weights."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llamalet import hardware, stock
-from llamalet.fast import tiles
-from llamalet.fast.adapters import FusedLoRA
-from llamalet.fast.attention import FusedAttention, materialised
+from llamalet import stock
+from llamalet.cli import note
+from llamalet.fast import probe
+from llamalet.fast.attention import FusedAttention
+from llamalet.fast.block import FusedBlock, groups_of
 from llamalet.fast.experts import SortedMoE
 from llamalet.fast.norm import FusedRMSNorm
+from llamalet.fast.products import FastLinear, FusedLoRA, base_of, lay_end_to_end
 from llamalet.lora import LoRA
 from llamalet.model import Block, DotProductAttention, MoE, RMSNorm, Transformer
-
-
-class FastLinear(nn.Linear):
-    """nn.Linear, through whichever CPU kernel is quickest for the case."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        nn.Module.__init__(self)
-        vars(self).update(vars(layer))
-
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            if x.is_cpu and x.numel() == self.in_features:  # becomes a loop at the memory's speed
-                y = (materialised(x.float())[..., None, :] * self.weight).sum(-1)
-                return (y if self.bias is None else y + self.bias).type_as(x)
-            return F.linear(x, self.weight, self.bias)
-        if (products := tiles.ACTIVE.get()) and self in products:
-            return products[self](x)
-        weight, bias = self.weight, self.bias
-        rows = x.numel() // self.in_features
-        if not x.is_cpu or rows <= 2 or torch.is_autocast_enabled("cpu"):
-            return F.linear(x, weight, bias)
-        if not hardware.is_native(weight.dtype):  # 16 bits are quick there for vectors only
-            y = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
-            return y.type_as(x)
-        if weight.dtype == torch.float32 and hardware.AVX512 and min(weight.shape) >= 64:
-            return convolved(x, weight, bias)
-        return F.linear(x, weight, bias)
-
-
-def convolved(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer as a 1x1 convolution, which runs on oneDNN: twice MKL's speed on AMD."""
-    pixels = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
-    y = F.conv2d(pixels, weight[:, :, None, None], bias)
-    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 class FastDropout(nn.Dropout):
@@ -71,8 +39,22 @@ def swap(model: nn.Module, old: type, make: Callable) -> None:
                 setattr(parent, name, make(child).train(child.training))
 
 
-def speed_up(model: Transformer, attention: str | None = None) -> None:
-    """`attention` is "sdpa" or "eager"; by default, whichever is quicker for the case."""
+def speed_up(
+    model: Transformer, attention: str | None = None, dtype: torch.dtype = torch.float32
+) -> None:
+    """`attention` is "sdpa" or "eager"; by default, whichever is quicker for the case.
+
+    `dtype` is that of the autocast under which the model will run, if any.
+    """
+    device = model.embed_tokens.weight.device
+    apply = partial(swap_in, attention=attention)
+    if device.type != "cpu" and (fault := probe.fault(model, apply, dtype)):
+        note(f"on {device} the layers' shortcuts are off, as they failed a check: {fault}")
+    else:
+        apply(model)
+
+
+def swap_in(model: Transformer, attention: str | None) -> None:
     swap(model, nn.Linear, FastLinear)
     swap(model, nn.Dropout, lambda layer: FastDropout(layer.p))
     if stock.allows("fused attention", "model.DotProductAttention"):
@@ -83,6 +65,11 @@ def speed_up(model: Transformer, attention: str | None = None) -> None:
         swap(model, MoE, SortedMoE)
     if stock.allows("fused LoRA", "lora.LoRA"):
         swap(model, LoRA, FusedLoRA)
+    if stock.allows("the fused block", *stock.SEQUENCE_PARTS, "model.RMSNorm", "model.SwiGLU"):
+        swap(model, Block, FusedBlock)
+        for block in model.layers:
+            for group in groups_of(block) or []:
+                lay_end_to_end([base_of(layer).weight for layer in group])
 
 
 def compile_blocks(model: Transformer, causal: bool) -> None:

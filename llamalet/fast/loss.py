@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from llamalet import hardware
+from llamalet.fast.blockwise import is_moderate
 from llamalet.model import Transformer
 
 PLAIN_CALL: dict[str, Any] = {
@@ -29,18 +31,22 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         at_targets = (torch.arange(len(targets)), targets)
-        probs = logits.softmax(dim=-1)
-        # By way of the largest probability, which cannot underflow.
-        log_sum_exp = logits.amax(dim=-1).float() - probs.amax(dim=-1).float().log()
-        probs[at_targets] = 0
-        probs[at_targets] = -probs.sum(dim=-1)  # p - 1, which 16 bits would round to 0 near p = 1
-        ctx.save_for_backward(probs)
-        return log_sum_exp - logits[at_targets]
+        slope = logits.exp()
+        if not is_moderate(slope.sum(dim=-1)):
+            logits = logits - logits.amax(dim=-1, keepdim=True)
+            slope = logits.exp()
+        # The other tokens are summed apart, or 16 bits would round p - 1 to 0 where p is near 1.
+        slope[at_targets] = 0
+        others = slope.sum(dim=-1)
+        slope[at_targets] = -others
+        own = logits[at_targets].float()
+        ctx.save_for_backward(slope, others + own.exp())
+        return F.softplus(others.float().log() - own)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        (slope,) = ctx.saved_tensors
-        return slope.mul_(grads[0][:, None].type_as(slope)), None
+        slope, sums = ctx.saved_tensors
+        return slope.mul_((grads[0] / sums)[:, None].type_as(slope)), None
 
 
 class Logits(Tensor):
@@ -51,24 +57,18 @@ class Logits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():  # results are ordinary tensors
             if func is F.cross_entropy and kwargs == PLAIN_CALL:
                 logits, targets = args
-                if logits.dim() == 2 and targets.dim() == 1 and bool((targets >= 0).all()):
+                usual = logits.dim() == 2 and targets.dim() == 1 and logits.dtype != torch.float16
+                if usual and len(targets) > 0 and bool((targets >= 0).all()):
                     return CrossEntropy.apply(logits.as_subclass(Tensor), targets)
             return func(*args, **kwargs or {})
-
-
-@contextmanager
-def lean_cross_entropy(head: nn.Module) -> Iterator[None]:
-    with head.register_forward_hook(lambda _, __, logits: logits.as_subclass(Logits)):
-        yield
 
 
 @contextmanager
 def training_forward(model: Transformer, dtype: torch.dtype, fast: bool) -> Iterator[None]:
     """For a training step's forward pass and loss: autocast, and on a CPU the lean loss."""
     device = next(model.parameters()).device
-    with ExitStack() as stack:
-        if dtype != torch.float32:
-            stack.enter_context(torch.autocast(device.type, dtype))
+    with hardware.autocast(device, dtype), ExitStack() as stack:
         if fast and device.type == "cpu":
-            stack.enter_context(lean_cross_entropy(model.lm_head))
+            marking = model.lm_head.register_forward_hook(lambda _, __, y: y.as_subclass(Logits))
+            stack.enter_context(marking)
         yield

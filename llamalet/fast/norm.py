@@ -5,8 +5,10 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llamalet import hardware
 from llamalet.model import RMSNorm
 
 
@@ -16,31 +18,61 @@ def constants(size: int, eps: float) -> tuple[Tensor, Tensor]:
         return torch.tensor(math.sqrt(size)), torch.tensor(math.sqrt(size * eps))
 
 
+@cache
+def signs(dtype: torch.dtype) -> Tensor:
+    return torch.tensor([[1], [-1]], dtype=dtype)
+
+
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
     """As √size / √(|x|² + size · eps), which takes only three operations."""
     root, least = constants(x.size(-1), eps)
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return root / length.hypot_(least)
 
 
 class Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        scale = inverse_rms(x, eps)
+        y = x.to(torch.float32, copy=True)
+        scale = inverse_rms(y, eps)
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(dtype)
+        return y.mul_(scale).mul_(weight).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         """It is LayerNorm's for a mean of 0, but for the part that flows through that mean."""
         x, weight, scale = ctx.saved_tensors
         grad = grads[0].type_as(x)
-        wanted = [True, ctx.needs_input_grad[1], False]
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        grad_x, _, _ = torch.ops.aten.native_layer_norm_backward(
+            grad,
+            x,
+            weight.shape,
+            torch.zeros_like(scale),
+            scale,
+            weight,
+            None,
+            [True, False, False],
         )
+        grad_weight = None
+        if ctx.needs_input_grad[1]:  # that kernel would add it up in 16 bits
+            grad_weight = scale.type_as(x).reshape(1, -1) @ (grad * x).reshape(-1, x.size(-1))
+            grad_weight = grad_weight[0]
         mean = (grad @ weight.type_as(grad))[..., None] / x.size(-1)
         return grad_x.add_((mean * scale).type_as(x)), grad_weight, None, None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """The result is in `dtype`, or autocast would convert it once for each layer that reads it."""
+    if not x.is_cpu:
+        # torch's own is one kernel there, if both have one type, which autocast would make fp32.
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, weight.shape, weight.type_as(x), eps).to(dtype)
+    if torch.is_inference_mode_enabled() and x.dim() == 2 and x.numel() < 2**15:
+        # LayerNorm is one kernel. On x and -x together, whose mean is 0, it is RMSNorm.
+        both = x.unsqueeze(1) * signs(x.dtype)
+        shape = both.shape[1:]
+        return torch.layer_norm(both, shape, weight.expand(shape), None, eps).select(1, 0).to(dtype)
+    return Normalise.apply(x, weight, eps, dtype)
 
 
 class FusedRMSNorm(nn.Module):
@@ -50,10 +82,6 @@ class FusedRMSNorm(nn.Module):
         self.weight = norm.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return RMSNorm.forward(self, x)  # type: ignore[arg-type]
-        # Autocast would convert the output once for each layer that reads it.
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        if torch.is_grad_enabled():
-            return Normalise.apply(x, self.weight, self.eps, dtype)
-        return (x * inverse_rms(x, self.eps)).mul_(self.weight).to(dtype)
+        return rms_norm(x, self.weight, self.eps, hardware.arithmetic_for(x))

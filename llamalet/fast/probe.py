@@ -1,0 +1,69 @@
+"""Before the shortcuts run on an accelerator, compare them there with the plain model.
+
+A device has kernels of its own, which tests on a CPU say nothing about.
+"""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llamalet import hardware
+from llamalet.batches import pack
+from llamalet.model import KVCache, Transformer
+
+TOLERANCES = {"logits": 0.05, "gradients": 0.25}  # 16-bit rounding gives about a tenth of these
+
+
+def one_block_of(model: Transformer) -> Transformer:
+    """It shares the embedding and the head, and has a copy of the last block."""
+    block = copy.deepcopy(model.layers[-1])
+    generator = torch.Generator().manual_seed(0)
+    for weight in block.parameters():
+        if not weight.any():  # as in a new block or adapter, which would hide any fault
+            weight.data.copy_(
+                torch.randn(weight.shape, generator=generator) / weight.size(-1) ** 0.5
+            )
+    shared: dict = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
+    shared[id(model.layers)] = nn.ModuleList([block])
+    return copy.deepcopy(model, shared).eval()
+
+
+def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
+    """Of each kind of call: packed, causal, and a decoding step with and without hidden keys."""
+    device = model.embed_tokens.weight.device
+    ids = torch.arange(192, device=device) * 37 % model.config.vocab_size
+    *packed, _ = pack([part.tolist() for part in ids.split(64)], device)
+    rows = ids.view(2, -1)
+    weights = [weight for weight in model.layers.parameters() if weight.requires_grad]
+    found = []
+    for inputs in (packed, [rows]):
+        with torch.enable_grad(), hardware.autocast(device, dtype):
+            logits = model(*inputs, keep=torch.arange(0, 192, 4, device=device)).float()
+            loss = F.cross_entropy(logits, ids[::4], reduction="sum")
+        found.append(("logits", logits.detach()))
+        if weights:
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+            found.append(("gradients", torch.cat([g.flatten() for g in gradients]).float()))
+    with torch.inference_mode(), hardware.autocast(device, dtype):
+        cache = [KVCache()]
+        model(rows[:, :8], cache=cache)
+        for positions in (None, torch.tensor([[9], [3]], device=device)):
+            found.append(("logits", model(rows[:, 8:9], positions, cache=cache).float()))
+    return found
+
+
+def fault(model: Transformer, swap_in: Callable[[Transformer], None], dtype: torch.dtype) -> str:
+    """What goes wrong once `swap_in` has been applied, if anything does."""
+    try:
+        probe = one_block_of(model)
+        expected = results(probe, dtype)
+        swap_in(probe)
+        for (name, ours), (_, plain) in zip(results(probe, dtype), expected, strict=True):
+            if not (ours - plain).abs().mean() <= TOLERANCES[name] * plain.abs().mean():
+                return f"their {name} differ from the plain model's"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    return ""
