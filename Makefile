@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PY = .venv/bin/python
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/.base
 	$(PY) train_sft.py --config configs/tiny.yaml
@@ -18,6 +18,10 @@ lint: .venv/.test
 
 bench: .venv/.bench
 	$(PY) -m bench --data "$(or $(DATA),$(error give DATA=folder, as docs/performance.md describes))" $(ARGS)
+
+# It installs nothing, so it needs no network. Without .venv it takes the Python on the path.
+gpu-check:
+	$(or $(wildcard $(PY)),$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 # The scripts run from the checkout, so only the dependencies are kept.
 .venv/.%: pyproject.toml constraints.txt

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from bench import commands, decoding, grpo, limits, pretraining, quantized, scaling, text, tuning
-from bench.common import Row, random_smollm2
+from bench.common import SHAPES, Row, random_model
 
 ROWS: dict[str, Row] = (
     tuning.ROWS
@@ -52,6 +52,9 @@ def show(name: str, args: argparse.Namespace) -> None:
     for side in (side for i, side in enumerate(row.sides) if i == 0 or re.search(args.peers, side)):
         results[side] = result = measure(name, side, args)
         value, ours = result.get("value"), next(iter(results.values())).get("value")
+        if args.save:
+            with args.save.open("a") as file:
+                print(json.dumps({"row": name, "side": side} | result), file=file)
         cells = ""
         if value and ours:
             share = f"{result['share']:.0%}" if "share" in result else ""
@@ -75,7 +78,7 @@ def main() -> None:
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="`random` has its shape and needs no network",
+        help="`random` has its shape and needs no network, and `random1b` has 1.07B parameters",
     )
     parser.add_argument("--nanogpt", help="a checkout of nanoGPT, for the shakespeare row")
     parser.add_argument("--device", default="cpu")
@@ -84,6 +87,7 @@ def main() -> None:
     parser.add_argument(
         "--scale", type=int, default=1, help="train on this many times more examples"
     )
+    parser.add_argument("--save", type=Path, help="add each result to this JSONL file")
     parser.add_argument("--work", help=argparse.SUPPRESS)
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -93,7 +97,7 @@ def main() -> None:
         print("\nresult", json.dumps({"gigabytes": limits.peak_memory(args.device)} | result))
         return
     with tempfile.TemporaryDirectory() as args.work:
-        args.model = random_smollm2(args) if args.model == "random" else args.model
+        args.model = random_model(args) if args.model in SHAPES else args.model
         print(limits.measure(args))
         for name in args.rows:
             show(name, args)

@@ -4,14 +4,13 @@ import re
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from bench import limits
-from bench.common import Row, timed
+from bench.common import Row, gguf_file, timed, weight_counts
 from llamalet import api, hardware, hub, tokenizer_files
-from llamalet.quantize import Bits
 
 NEW = 128
 Generate = Callable[
@@ -33,16 +32,13 @@ def prompts(args: Namespace, work: str) -> list[list[int]]:
     return [tokenizer.prompt([{"role": "user", "content": text}]) for text in texts[work]]
 
 
-def ours(
-    args: Namespace,
-    rows: int,
-    compile: bool = False,
-    speculate: bool = True,
-    quantize: Bits | None = None,
-) -> Generate:
-    hardware.keep_memory()
-    loading = api.Loading(args.device, compile=compile, speculate=speculate, quantize=quantize)
-    llm = api.open_model(args.model, loading, exclusive=True, alone=rows == 1)
+def ours(args: Namespace, rows: int, as_library: bool = False, **options: Any) -> Generate:
+    if as_library:
+        llm = api.load(args.model, device=args.device)
+    else:
+        hardware.keep_memory()
+        loading = api.Loading(args.device, **options)
+        llm = api.open_model(args.model, loading, exclusive=True, alone=rows == 1)
     llm.tokenizer.stop_ids = []
 
     def generate(batch: list[list[int]], temperature: float) -> None:
@@ -80,14 +76,11 @@ def transformers_side(args: Namespace, rows: int, dtype: str) -> Generate:
     return generate
 
 
-def llama_cpp_side(args: Namespace, rows: int) -> Generate:
+def llama_cpp_side(args: Namespace, rows: int, kind: str) -> Generate:
     """Through its C interface. Its default top-k of 40 before top-p spares it a full sort."""
     import llama_cpp as c
 
-    from llamalet import export
-
-    if not (path := Path(args.work, "model.gguf")).exists():
-        export.export(args.model, path, "f16")
+    path = gguf_file(args, kind)
     c.llama_backend_init()
     options = c.llama_context_default_params()
     options.n_ctx, options.n_batch, options.n_seq_max = 512 * rows, 4096, rows
@@ -132,10 +125,10 @@ def measure(work: str, side: Callable[[Namespace, int], Generate], args: Namespa
     generate = partial(side(args, len(batch)), batch, 0 if work == "repeat" else 0.8)
     first, *later = (timed(generate) for _ in range(4 if len(batch) == 1 else 3))
     seconds = min(later)
-    flops = 2 * (106e6 * sum(map(len, batch)) + 135e6 * NEW * len(batch))
-    share = limits.share(
-        args, bytes=NEW * 269e6 / seconds, flops=flops / seconds
-    )  # one read of 16-bit weights a step
+    blocks, head = weight_counts(args)
+    flops = 2 * (blocks * sum(map(len, batch)) + (blocks + head) * NEW * len(batch))
+    read = NEW * 2 * (blocks + head)  # the 16-bit weights, once a step
+    share = limits.share(args, bytes=read / seconds, flops=flops / seconds)
     return {
         "value": NEW * len(batch) / seconds,
         "share": share,
@@ -146,6 +139,8 @@ def measure(work: str, side: Callable[[Namespace, int], Generate], args: Namespa
 def row(about: str, work: str, names: str) -> Row:
     sides: dict[str, Callable[[Namespace, int], Generate]] = {
         "llamalet": ours,
+        "llamalet.load()": partial(ours, as_library=True),
+        "llamalet --dtype float32": partial(ours, dtype="float32"),
         "llamalet --compile": partial(ours, compile=True),
         "llamalet --speculate false": partial(ours, speculate=False),
         "llamalet --quantize int8": partial(ours, quantize="int8"),
@@ -153,8 +148,9 @@ def row(about: str, work: str, names: str) -> Row:
         "transformers, bf16": partial(transformers_side, dtype="bfloat16"),
         "transformers, fp16": partial(transformers_side, dtype="float16"),
         "transformers, fp32": partial(transformers_side, dtype="float32"),
-        "llama.cpp, F16": llama_cpp_side,
     }
+    for kind in ("F16", "Q8_0", "Q4_0"):
+        sides[f"llama.cpp, {kind}"] = partial(llama_cpp_side, kind=kind)
     return Row(
         about,
         "tokens/s",
@@ -168,7 +164,7 @@ def row(about: str, work: str, names: str) -> Row:
 
 ROWS = {
     "decode": row(f"one prompt, {NEW} tokens, top-p 0.9", "one", "."),
-    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|transformers|F16"),
+    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|float32|transformers|F16"),
     "decode_repeat": row(
         "a greedy reply that repeats its prompt", "repeat", "llamalet$|speculate|F16"
     ),

@@ -21,12 +21,12 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from bench.common import MALLOC
 from llamalet import hardware
 from llamalet.data import corpus
 from llamalet.data.settings import DataSettings
 
 PASSES = 4
-MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as we have it
 
 
 def write(folder: Path, shard: int, texts: list[str]) -> None:

@@ -1,16 +1,16 @@
-"""What 8- and 4-bit weights cost in perplexity, beside llama.cpp's Q4_0 on the same tokens."""
+"""What 8- and 4-bit weights cost in perplexity, beside llama.cpp's Q4_0, and what QLoRA saves."""
 
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import llamalet
-from bench.common import Row
+from bench import limits
+from bench.common import Row, gguf_file, train
 from llamalet import hub, tokenizer_files
 
 WINDOWS, LENGTH = 8, 256
@@ -33,17 +33,10 @@ def ours(bits: str | None, args: Namespace) -> dict:
 
 
 def llama_cpp_side(args: Namespace) -> dict:
-    """Quantized by llama.cpp itself, which keeps more bits for the head."""
     import llama_cpp
 
-    from llamalet import export
-
-    whole, small = Path(args.work, "f16.gguf"), Path(args.work, "q4_0.gguf")
-    export.export(args.model, whole, "f16")
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-    assert llama_cpp.llama_model_quantize(bytes(whole), bytes(small), options) == 0
-    model = llama_cpp.Llama(str(small), n_ctx=LENGTH, logits_all=True, verbose=False)
+    path = gguf_file(args, "Q4_0")
+    model = llama_cpp.Llama(str(path), n_ctx=LENGTH, logits_all=True, verbose=False)
 
     def logits_of(ids: Tensor) -> Tensor:
         model.reset()
@@ -53,7 +46,17 @@ def llama_cpp_side(args: Namespace) -> dict:
     return perplexity(args, logits_of)
 
 
+def qlora(bits: str | None, args: Namespace) -> dict:
+    settings = {"init": args.model, "sft.data": args.data / "chat/instruction-data.json"}
+    settings |= {"sft.steps": 3, "sft.val_fraction": 0} | ({"quantize": bits} if bits else {})
+    last = train("train_sft.py", settings, args)[-1]
+    note = f"{last['tokens'] / last['elapsed']:.0f} tokens/s"
+    return {"value": limits.peak_memory(args.device), "note": note}
+
+
 SIDES: dict[str, Callable[[Namespace], dict]] = {"llamalet, fp32": partial(ours, None)}
 SIDES |= {f"llamalet, {bits}": partial(ours, bits) for bits in ("int8", "int4")}
 SIDES["llama.cpp, Q4_0"] = llama_cpp_side
 ROWS = {"quantized": Row(f"{WINDOWS} windows of {LENGTH} tokens of a novel", "perplexity", SIDES)}
+SIDES = {"llamalet, int4": partial(qlora, "int4"), "llamalet, bf16": partial(qlora, None)}
+ROWS["qlora"] = Row("a whole SFT command of 3 steps", "peak GB", SIDES)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bench import limits
-from bench.common import Row, timed, train
+from bench.common import Row, timed, train, weight_counts
 from llamalet import checkpoint, hub, tokenizer_files
 from llamalet.chat import Tokens
 from llamalet.data import examples, records
@@ -43,13 +43,11 @@ def rate(args: Namespace, encoded: list[Example], seconds: float, pair: bool) ->
     """The share counts the products of each example alone, so packing can take it past 100%."""
     rows = [row for example in encoded for row in example]
     tokens, trained = sum(len(row.ids) for row in rows), sum(sum(row.is_answer) for row in rows)
-    flops = (6 if pair else 4) * (
-        106e6 * tokens + 28e6 * trained
-    )  # forward, backward and the reference's forward
-    speed, share = (
-        (len(encoded) if pair else tokens) / seconds,
-        limits.share(args, flops=flops / seconds),
-    )
+    blocks, head = weight_counts(args)
+    passes = 3 if pair else 2  # forward, backward, and the reference's forward
+    flops = 2 * passes * (blocks * tokens + head * trained)
+    speed = (len(encoded) if pair else tokens) / seconds
+    share = limits.share(args, flops=flops / seconds)
     return {"value": speed, "share": share, "gigabytes": limits.peak_memory(args.device)}
 
 

@@ -19,7 +19,7 @@ TOLERANCES = {"logits": 0.05, "gradients": 0.25}  # 16-bit rounding gives about 
 
 def one_block_of(model: Transformer) -> Transformer:
     """It shares the embedding and the head, and has a copy of the last block."""
-    block = copy.deepcopy(model.layers[-1])
+    block = copy.deepcopy(model.layers[-1], {id(buffer): buffer for buffer in model.buffers()})
     generator = torch.Generator().manual_seed(0)
     for weight in block.parameters():
         if not weight.any():  # as in a new block or adapter, which would hide any fault
