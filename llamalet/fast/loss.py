@@ -25,23 +25,29 @@ PLAIN_CALL: dict[str, Any] = {
 PLAIN_CALL |= {"reduction": "none", "label_smoothing": 0.0}
 
 
+def exponentials(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient times softmax's divisor; that divisor without the target; the target's logit.
+
+    The other tokens are summed apart, or 16 bits would round p - 1 to 0 where p is near 1.
+    """
+    at_targets = (torch.arange(len(targets)), targets)
+    slope = logits.exp()
+    slope[at_targets] = 0
+    others = slope.sum(dim=-1)
+    slope[at_targets] = -others
+    return slope, others.float(), logits[at_targets].float()
+
+
 class CrossEntropy(torch.autograd.Function):
     """-log softmax(logits)[target], whose gradient is softmax(logits) - one_hot(target)."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        at_targets = (torch.arange(len(targets)), targets)
-        slope = logits.exp()
-        if not is_moderate(slope.sum(dim=-1)):
-            logits = logits - logits.amax(dim=-1, keepdim=True)
-            slope = logits.exp()
-        # The other tokens are summed apart, or 16 bits would round p - 1 to 0 where p is near 1.
-        slope[at_targets] = 0
-        others = slope.sum(dim=-1)
-        slope[at_targets] = -others
-        own = logits[at_targets].float()
+        slope, others, own = exponentials(logits, targets)
+        if not is_moderate(others + own.exp()):
+            slope, others, own = exponentials(logits - logits.amax(dim=-1, keepdim=True), targets)
         ctx.save_for_backward(slope, others + own.exp())
-        return F.softplus(others.float().log() - own)
+        return F.softplus(others.log() - own)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
