@@ -21,6 +21,15 @@ CPU_BF16 = ONEDNN and AVX512 and getattr(torch.cpu, "_is_avx512_bf16_supported",
 GLIBC = platform.libc_ver()[0] == "glibc"
 
 
+def has_fbgemm() -> bool:
+    built_in = "fbgemm" in torch.backends.quantized.supported_engines
+    return ONEDNN and built_in and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+
+
+# Without bf16, this library's kernel for fp16 weights decodes twice as fast as any other.
+FBGEMM = not CPU_BF16 and has_fbgemm()
+
+
 def pick_device(name: str = "auto", index: int = 0, compile: bool = False) -> torch.device:
     if name == "auto" and torch.cuda.is_available():
         name = "cuda"

@@ -12,7 +12,7 @@ from test_batches import chats, example, together
 from llamalet import architecture, hardware, lora, stock
 from llamalet.batches import collate
 from llamalet.engine import Engine
-from llamalet.fast import attention, loss
+from llamalet.fast import attention, loss, tiles
 from llamalet.fast.block import groups_of
 from llamalet.fast.blockwise import Attend, blocks_of
 from llamalet.fast.experts import SortedMoE
@@ -195,6 +195,7 @@ def test_any_other_cross_entropy_is_torchs_own(options):
 @pytest.mark.parametrize("length", [1, 20])
 def test_cpu_kernels_equal_plain_layers(dtype, length, native, monkeypatch):
     monkeypatch.setattr(hardware, "CPU_BF16", native)
+    monkeypatch.setattr(hardware, "FBGEMM", not native and hardware.has_fbgemm())
     model = random_model(qkv_bias=True, hidden_size=72).to(dtype)
     expected = logits(model.float(), IDS[:1, :length])
     speed_up(model.to(dtype))
@@ -204,6 +205,19 @@ def test_cpu_kernels_equal_plain_layers(dtype, length, native, monkeypatch):
     tiled = logits(model, IDS[:1, :length]).float()
     READY.reset(token)
     close(tiled, expected, tolerance)
+
+
+@pytest.mark.skipif(not hardware.has_fbgemm(), reason="this build of torch has no FBGEMM")
+@pytest.mark.parametrize("change", [0.0, 1e-4, 1e5])
+def test_fp16_tiles_are_used_only_where_they_lose_nothing(change, monkeypatch):
+    monkeypatch.setattr(hardware, "FBGEMM", True)
+    layer, x = torch.nn.Linear(64, 32).bfloat16().float(), torch.randn(3, 64)
+    layer.weight.data += change
+    assert tiles.fits_fp16(layer.weight.detach()) == (change == 0)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            tiles.tiled((layer,), torch.float32)(x), layer(x), rtol=1e-4, atol=2e-6
+        )
 
 
 def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, monkeypatch):

@@ -76,9 +76,9 @@ class Steps:
         self.hooks = hooks_inside(block)
         self.qkv, self.o, *self.swiglu = products
         self.dtype = self.qkv.dtype
-        self.first_norm = (block.input_layernorm.weight, block.input_layernorm.eps)
-        norm = block.post_attention_layernorm
-        self.second_norm = (norm.weight, norm.eps)
+        first, second = block.input_layernorm, block.post_attention_layernorm
+        self.first_norm = (first.weight, first.eps)
+        self.second_norm = (second.weight, second.eps)
         self.attention = block.self_attn
         self.attend = block.self_attn.attend.forward
         self.mlp = block.mlp
@@ -87,7 +87,7 @@ class Steps:
     def __call__(self, x: Tensor, rope: tuple, mask: Tensor, cache: KVCache | None) -> Tensor:
         B, T, D = x.shape
         x = x.reshape(B * T, D)
-        if x.is_cpu and self.dtype == torch.bfloat16:  # the residual stream too, as under LoRA
+        if x.is_cpu and x.dtype != self.dtype != torch.float16:  # the residual stream too
             x = x.to(self.dtype)
         q, k, v = self.heads(self.qkv(rms_norm(x, *self.first_norm, self.dtype)), B, T, rope)
         if cache is not None:

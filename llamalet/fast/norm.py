@@ -67,6 +67,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
         # torch's own is one kernel there, if both have one type, which autocast would make fp32.
         with torch.autocast(x.device.type, enabled=False):
             return F.rms_norm(x, weight.shape, weight.type_as(x), eps).to(dtype)
+    if weight.dtype != torch.float32 and x.dtype == torch.float32:
+        weight = weight.float()
     if torch.is_inference_mode_enabled() and x.dim() == 2 and x.numel() < 2**15:
         # LayerNorm is one kernel. On x and -x together, whose mean is 0, it is RMSNorm.
         both = x.unsqueeze(1) * signs(x.dtype)

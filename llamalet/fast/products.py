@@ -29,7 +29,7 @@ def ready_for(module: nn.Module) -> Any:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear, through whichever CPU kernel is quickest for the case."""
     rows = x.numel() // x.size(-1)
-    if not x.is_cpu or rows <= 2 or torch.is_autocast_enabled("cpu"):
+    if not x.is_cpu or torch.is_autocast_enabled("cpu") or (rows <= 2 and x.dtype == weight.dtype):
         return F.linear(x, weight, bias)
     if not hardware.is_native(weight.dtype):  # 16 bits are quick there for vectors only
         y = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
@@ -161,4 +161,5 @@ class Product:
         return y.addmm_(x @ self.a, self.b)
 
     def of_any_shape(self, x: Tensor) -> Tensor:
-        return self(x.reshape(-1, x.size(-1)).to(self.dtype)).view(*x.shape[:-1], -1)
+        y = self(x.reshape(-1, x.size(-1)).to(self.dtype))
+        return y.view(*x.shape[:-1], -1).to(hardware.arithmetic_for(x))

@@ -79,5 +79,5 @@ class Speculator:
         at = self.follows.get(tuple(self.tokens[-3:]), 0)
         earlier = self.tokens[max(0, at - MAX_DRAFT) : at]
         matched = shared_length(earlier[::-1], self.tokens[-MAX_DRAFT:][::-1])
-        least = 10 if on_cpu and not hardware.CPU_BF16 else 3  # a wrong draft costs more there
+        least = 10 if on_cpu and not hardware.ONEDNN else 3  # without tiles, drafts cost more
         return self.tokens[at : at + matched] if matched >= least else []

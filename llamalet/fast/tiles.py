@@ -1,8 +1,8 @@
 """Make a model's products ready for decoding. On a CPU, the weights are copied into tiles, in the
-order in which oneDNN reads them."""
+order in which the kernel reads them."""
 
 from collections.abc import Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,33 +10,36 @@ from torch import Tensor, nn
 
 from llamalet import hardware
 from llamalet.fast.block import FusedBlock, Steps, groups_of
-from llamalet.fast.products import (
-    FastLinear,
-    FusedLoRA,
-    Multiply,
-    Product,
-    base_of,
-    joined,
-    joined_bias,
-)
+from llamalet.fast.products import FastLinear, Multiply, Product, base_of, joined, joined_bias
+
+Bases = tuple[nn.Linear, ...]
 
 
-def tiled(bases: Sequence[nn.Linear], dtype: torch.dtype) -> Multiply:
-    weight = joined([base.weight for base in bases], dtype).detach()
-    tiles = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+def fits_fp16(weight: Tensor) -> bool:
+    """As any weights do that were stored in 16 bits, but for an error in the very smallest."""
+    parts = weight.split(128) if weight.dtype == torch.float32 else []
+    return all(float(part.half().float().sub_(part).abs_().max()) < 1e-7 for part in parts)
+
+
+def tiled(bases: Bases, dtype: torch.dtype) -> Multiply:
+    weight = joined([base.weight.detach() for base in bases], bases[0].weight.dtype)
     bias = joined_bias(bases, dtype)
+    if dtype == torch.float32 and hardware.FBGEMM and fits_fp16(weight):
+        # This reads half the bytes, and still multiplies in fp32.
+        halves = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+        hardware.trim_memory()  # of the copies, which the other threads cannot reuse
+        half_kernel = torch.ops.quantized.linear_dynamic_fp16.op
+        return lambda x: half_kernel(x, halves)
+    tiles = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 16)
     kernel = torch.ops.mkldnn._linear_pointwise.default
-
-    def multiply(x: Tensor) -> Tensor:
-        return kernel(x, tiles, bias, "none", [], "")
-
-    return multiply
+    return lambda x: kernel(x, tiles, bias, "none", [], "")
 
 
 def can_tile(base: nn.Module, dtype: torch.dtype) -> bool:
     if type(base) is not FastLinear or not hardware.ONEDNN or not base.weight.is_cpu:
         return False
-    return base.in_features % 4 == base.out_features % 4 == 0 and hardware.is_native(dtype)
+    fits = base.in_features % 4 == base.out_features % 4 == 0
+    return fits and (hardware.is_native(dtype) or hardware.FBGEMM)
 
 
 def checksum(bases: Sequence[nn.Linear]) -> list[int]:
@@ -45,14 +48,26 @@ def checksum(bases: Sequence[nn.Linear]) -> list[int]:
     return [int(weight.view(torch.int64).sum()) for weight in weights]
 
 
+def products_in(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, list[list[Any]]]:
+    """For each fused block, and each layer outside one, the groups of layers with one input."""
+    found: dict[nn.Module, list[list[Any]]] = {}
+    done: set[nn.Module] = set()
+    for module in model.modules():  # a parent comes before its children
+        if type(module) is FusedBlock and (groups := groups_of(module)):
+            found[module] = groups
+        elif module not in done and can_tile(base_of(module), dtype):
+            found[module] = [[module]]
+        for group in found.get(module, []):
+            done.update(part for layer in group for part in layer.modules())
+    return found
+
+
 class Tiles:
     def __init__(self) -> None:
-        self.made: dict[tuple, tuple[Multiply, list[int]]] = {}
+        self.made: dict[tuple[Bases, torch.dtype], tuple[Multiply, list[int]]] = {}
 
-    def product(self, layers: Sequence[Any], dtype: torch.dtype, release: bool) -> Product:
-        bases = tuple(base_of(layer) for layer in layers)
-        if not all(can_tile(base, dtype) for base in bases):
-            return Product(layers, dtype)
+    @torch.no_grad()
+    def multiply(self, bases: Bases, dtype: torch.dtype, release: bool) -> Multiply:
         now = [] if release else checksum(bases)
         multiply, then = self.made.pop((bases, dtype), (None, None))
         if multiply is None or now != then:
@@ -61,20 +76,27 @@ class Tiles:
         if release:
             for base in bases:
                 base.weight = nn.Parameter(base.weight.new_empty(0), requires_grad=False)
-        return Product(layers, dtype, multiply)
+        return multiply
 
     @torch.no_grad()
     def refresh(self, model: nn.Module, dtype: torch.dtype, release: bool) -> dict[nn.Module, Any]:
         """With `release`, only the engine will ever use the model, so the originals are freed."""
-        product = partial(self.product, dtype=dtype, release=release)
+        found = products_in(model, dtype)
+        every = [tuple(map(base_of, group)) for groups in found.values() for group in groups]
+        # The head is last and largest, so it goes first.
+        wanted = [bases for bases in every[::-1] if all(can_tile(base, dtype) for base in bases)]
+        arithmetic = dtype if hardware.is_native(dtype) else torch.float32
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            each = pool.map if hardware.FBGEMM else map  # FBGEMM makes its tiles on one thread
+            made = each(lambda bases: self.multiply(bases, arithmetic, release), wanted)
+            multiplies = dict(zip(wanted, made, strict=True))
+
         ready: dict[nn.Module, Any] = {}
-        done: set[nn.Module] = set()
-        for module in model.modules():  # a parent comes before its children
-            if type(module) is FusedBlock and (groups := groups_of(module)):
-                ready[module] = Steps(module, [product(group) for group in groups])
-                done.update(part for group in groups for layer in group for part in layer.modules())
-            elif module not in done and can_tile(base_of(module), dtype):
-                ready[module] = product([module])
-                if type(module) is FusedLoRA:
-                    done.update(module.modules())
+        for module, groups in found.items():
+            kernels = [multiplies.get(tuple(map(base_of, group))) for group in groups]
+            products = [
+                Product(group, arithmetic if any(kernels) else dtype, kernel)
+                for group, kernel in zip(groups, kernels, strict=True)
+            ]
+            ready[module] = Steps(module, products) if type(module) is FusedBlock else products[0]
         return ready
