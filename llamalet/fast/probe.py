@@ -23,9 +23,8 @@ def one_block_of(model: Transformer) -> Transformer:
     generator = torch.Generator().manual_seed(0)
     for weight in block.parameters():
         if not weight.any():  # as in a new block or adapter, which would hide any fault
-            weight.data.copy_(
-                torch.randn(weight.shape, generator=generator) / weight.size(-1) ** 0.5
-            )
+            size = max(weight.shape) ** -0.5  # more would sharpen attention, and so its rounding
+            weight.data.copy_(size * torch.randn(weight.shape, generator=generator))
     shared: dict = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
     shared[id(model.layers)] = nn.ModuleList([block])
     return copy.deepcopy(model, shared).eval()
@@ -37,6 +36,7 @@ def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
     ids = torch.arange(192, device=device) * 37 % model.config.vocab_size
     *packed, _ = pack([part.tolist() for part in ids.split(64)], device)
     rows = ids.view(2, -1)
+    prompts = ids.view(12, -1)  # enough that one row's rounding does not count
     weights = [weight for weight in model.layers.parameters() if weight.requires_grad]
     found = []
     for inputs in (packed, [rows]):
@@ -49,9 +49,9 @@ def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
             found.append(("gradients", torch.cat([g.flatten() for g in gradients]).float()))
     with torch.inference_mode(), hardware.autocast(device, dtype):
         cache = [KVCache()]
-        model(rows[:, :8], cache=cache)
-        for positions in (None, torch.tensor([[9], [3]], device=device)):
-            found.append(("logits", model(rows[:, 8:9], positions, cache=cache).float()))
+        model(prompts[:, :8], cache=cache)
+        for positions in (None, torch.tensor([[9], [3]] * 6, device=device)):
+            found.append(("logits", model(prompts[:, 8:9], positions, cache=cache).float()))
     return found
 
 
