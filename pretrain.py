@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamalet import inputs, pipeline
+from llamalet import inputs, pipeline, sampled_softmax
 from llamalet.batches import Batch, Example
 from llamalet.model import Transformer
 from llamalet.run import Run
+from llamalet.sampled_softmax import Candidates
 
 
 def make_example(window: Tensor) -> Example:
@@ -23,22 +24,31 @@ def make_example(window: Tensor) -> Example:
     return Example(input_ids, targets, loss_mask)
 
 
-def token_losses(model: Transformer, batch: Batch) -> Tensor:
+def token_losses(model: Transformer, batch: Batch, candidates: Candidates | None = None) -> Tensor:
     """-log p of each target token: (N,)."""
-    logits = model(batch.input_ids, keep=batch.target_positions)  # (N, vocab_size)
-    return F.cross_entropy(logits, batch.targets, reduction="none")
+    if candidates is None:
+        logits = model(batch.input_ids, keep=batch.target_positions)  # (N, vocab_size)
+        targets = batch.targets
+    else:  # the head is costly, so it scores only some tokens: (N, candidates)
+        logits, targets = sampled_softmax.logits_and_targets(model, batch, candidates)
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 def train(run: Run) -> None:
     dataset = inputs.load_text(run).map(make_example)  # for a new model, learns a tokenizer first
     model = inputs.load_model(run)  # random weights, unless `init` names a model to go on from
     run.prepare(model, dataset)  # moves the model to the device, and makes the optimizer
+    frequencies = sampled_softmax.token_frequencies(dataset, model.config.vocab_size)
+    one_in = run.config.pretrain.sampled_softmax  # 0 is the usual softmax, over all tokens
 
     for examples in run.steps(validate_with=token_losses):  # also logs, saves and resumes
         num_targets = sum(example.num_targets for example in examples)
+        candidates = None
+        if one_in > 0:
+            candidates = sampled_softmax.pick(examples, frequencies, one_in, run.progress.step)
         for batch in run.micro_batches(examples):
             with run.autocast():
-                loss = token_losses(model, batch).sum() / num_targets
+                loss = token_losses(model, batch, candidates).sum() / num_targets
             run.log(loss=loss)
             if model.config.num_experts > 0:
                 balance = model.balance_loss(batch.sequence_mask)  # (windows,)

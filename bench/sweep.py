@@ -65,14 +65,15 @@ def trial(data: Path, minutes: float, name: str, settings: Settings, table: Path
     bytes_per_token = scores["loss"] / scores["bits_per_byte"] / 0.6931
     row = {"use": "check", "text": data.name, "bytes": num_bytes, "minutes": minutes, "try": name}
     row |= {"seconds": round(seconds, 1), "bpb": round(scores["bits_per_byte"], 4)}
-    row |= {
-        "flops": f"{last['tokens'] * scaling.flops_per_token(model):.3g}",
-        "steps": last["step"],
-    }
+    one_in = used["pretrain.sampled_softmax"]
+    head_rows = scaling.head_rows(model.vocab_size, last["tokens"] / last["step"], one_in)
+    row["flops"] = f"{last['tokens'] * scaling.flops_per_token(model, head_rows):.3g}"
+    row["steps"] = last["step"]
     row["epochs"] = round(last["tokens"] * bytes_per_token / num_bytes, 2)
     row |= {"vocab": model.vocab_size, "width": model.hidden_size, "depth": model.num_hidden_layers}
     row["dropout"] = used["model.residual_dropout"]
     row |= {key: used[f"pretrain.{key}"] for key in "max_len batch_size lr weight_decay".split()}
+    row["sampled_softmax"] = one_in
     is_new = not table.exists()
     with table.open("a", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([row] * is_new + [row.values()])

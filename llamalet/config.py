@@ -76,6 +76,8 @@ class StageSettings(DataSettings):
 @dataclass
 class PretrainSettings(StageSettings):
     text_fraction: float = 1.0  # tokenize only this share of the text, taken evenly
+    # above 0, a step's softmax has only its targets and one in this many of the other tokens
+    sampled_softmax: int = 0
 
 
 @dataclass

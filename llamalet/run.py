@@ -94,9 +94,7 @@ class Run:
         self.packed = self.packed and stock.allows("packing", *stock.SEQUENCE_PARTS)
         self.budget = hardware.micro_tokens(self.device, model.config, self.packed)
         # An example may be longer than that before it is worth running layers twice.
-        self.longest = settings.micro_tokens or self.budget * (
-            1 if self.dtype.itemsize > 2 else 2.5
-        )
+        self.longest = settings.micro_tokens or 2.5 * self.budget
         self.budget = settings.micro_tokens or self.budget
         if settings.uses_lora and stock.edits("lora"):
             checkpoint.require_mergeable()

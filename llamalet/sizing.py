@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llamalet import batches, hardware, new_tokenizer, ranks, scaling
+from llamalet import batches, hardware, new_tokenizer, ranks, sampled_softmax, scaling, stock
 from llamalet.checkpoint import require_room_for
 from llamalet.cli import WORLD, note, require
 from llamalet.config import Config, Settings, StageSettings
@@ -60,15 +60,23 @@ def step_seconds(plan: scaling.Plan, config: Config, device: torch.device) -> fl
     length = plan.settings["pretrain.max_len"]
     rows = math.ceil(plan.settings["pretrain.batch_size"] / WORLD)
     budget = config.pretrain.micro_tokens or hardware.micro_tokens(device, plan.model, False)
-    windows = torch.randint(plan.model.vocab_size, (min(rows, max(budget // length, 1)), length))
+    frequencies = 1 / torch.arange(1.0, plan.model.vocab_size + 1)  # Zipf's law
+    frequencies /= frequencies.sum()
+    windows = torch.multinomial(frequencies, rows * length, replacement=True).view(rows, length)
     examples = [batches.Example(ids, ids, ids >= 0) for ids in windows]
+    one_in = plan.settings["pretrain.sampled_softmax"]
+    candidates = sampled_softmax.pick(examples, frequencies, one_in, 0) if one_in else None
+    examples = examples[: max(budget // length, 1)]
 
     def timed_step() -> float:
         started = time.perf_counter()
         with training_forward(model, dtype, config.fast):
             batch = batches.collate(examples, device, packed=False)
-            logits = model(batch.input_ids, keep=batch.target_positions)
-            loss = F.cross_entropy(logits, batch.targets, reduction="none").mean()
+            if candidates:
+                logits, targets = sampled_softmax.logits_and_targets(model, batch, candidates)
+            else:
+                logits, targets = model(batch.input_ids, keep=batch.target_positions), batch.targets
+            loss = F.cross_entropy(logits, targets, reduction="none").mean()
         loss.backward()
         loss.item()  # waits for the device
         halfway = time.perf_counter()
@@ -87,8 +95,7 @@ def fit_to_time(
     seconds = STEPS_SHARE * 60 * (config.pretrain.minutes or 0)
     plan = scaling.choose(min(1e11 * seconds, 1e13), scaling.MOST_EPOCHS, text, given)
     for _ in range(5):
-        tokens = plan.settings["pretrain.batch_size"] * plan.settings["pretrain.max_len"]
-        speed = tokens * scaling.flops_per_token(plan.model) / step_seconds(plan, config, device)
+        speed = plan.step_flops / step_seconds(plan, config, device)
         timed, plan = plan, scaling.choose(speed * seconds, scaling.MOST_EPOCHS, text, given)
         if plan.model.hidden_size <= timed.model.hidden_size:
             break
@@ -98,6 +105,9 @@ def fit_to_time(
 
 def size(config: Config, given: Settings, device: torch.device) -> Sizing:
     given = {key: value for key, value in given.items() if value is not None}
+    # An edit to either may need the logits of the whole vocabulary.
+    if not stock.allows("the sampled softmax", "model.Transformer", "pretrain.token_losses"):
+        given.setdefault("pretrain.sampled_softmax", 0)
     with ranks.leader_first():  # it may download or generate files
         text = survey(config.pretrain)
         if config.tokenizer.path:
