@@ -11,7 +11,6 @@ from llamalet.config import Settings, new_model
 from llamalet.model import ModelConfig
 
 MOST_EPOCHS = 30  # more passes over a corpus gain nothing
-ONE_IN = 20  # of the tokens that are not targets, in a sampled softmax
 FIXED_TOKENS = 259  # the bytes and the special tokens
 
 
@@ -25,7 +24,6 @@ class Plan(NamedTuple):
     model: ModelConfig
     steps: int
     epochs: float
-    step_flops: float
 
 
 def ideal_width(flops: float, epochs: float = 1) -> float:
@@ -37,7 +35,7 @@ def ideal_width(flops: float, epochs: float = 1) -> float:
 
 
 def batch_tokens(width: float, epochs: float) -> float:
-    return width**2 / 7 / max(epochs, 1) ** 0.2
+    return width**2 / 6 / max(epochs, 1) ** 0.2
 
 
 def learning_rate(width: float, epochs: float) -> float:
@@ -60,7 +58,7 @@ def forgetting(epochs: float, occurrences: float) -> float:
 def vocabulary(width: float, epochs: float, corpus: Corpus) -> float:
     """A larger one costs time in the head, and its rare tokens get learned by heart."""
     merges = corpus.num_characters + corpus.num_bytes / (400 * max(epochs, 1) ** 0.3)
-    return min(FIXED_TOKENS + merges, 48 * width, 32768)
+    return min(FIXED_TOKENS + merges, 80 * width, 32768)
 
 
 def bytes_per_token(vocab_size: int) -> float:
@@ -68,23 +66,19 @@ def bytes_per_token(vocab_size: int) -> float:
     return min(0.45 * math.log2(vocab_size / 16), 4.5)
 
 
-def head_rows(vocab_size: int, step_tokens: float, one_in: int) -> float:
-    """How many tokens a step's softmax has. About two in five of its targets are different."""
-    return min(0.4 * step_tokens + vocab_size / one_in, vocab_size) if one_in else vocab_size
-
-
 def sampled_softmax(vocab_size: int, step_tokens: float) -> int:
-    """It is a little worse for each step, so it must save at least half of the head's work."""
-    return ONE_IN if head_rows(vocab_size, step_tokens, ONE_IN) < vocab_size / 2 else 0
+    """It is a little worse for each step, so it must save most of the head's work."""
+    different_targets = 0.4 * step_tokens
+    return 20 if different_targets < vocab_size / 4 else 0
 
 
-def flops_per_token(c: ModelConfig, rows_of_head: float) -> float:
+def flops_per_token(c: ModelConfig) -> float:
     """For each weight that a token meets, 2 going forward and 4 going backward."""
     attention = 2 * (c.num_attention_heads + c.num_key_value_heads) * c.head_dim
     inner = (
         c.num_experts_per_tok * c.moe_intermediate_size if c.num_experts else c.intermediate_size
     )
-    return 6 * c.hidden_size * (c.num_hidden_layers * (attention + 3 * inner) + rows_of_head)
+    return 6 * c.hidden_size * (c.num_hidden_layers * (attention + 3 * inner) + c.vocab_size)
 
 
 def nearest(value: float, multiple: int) -> int:
@@ -92,13 +86,13 @@ def nearest(value: float, multiple: int) -> int:
 
 
 def shape(ideal: float, given: Settings) -> Settings:
-    """A layer for each 80 of width. Given one of the two, the other keeps the size."""
+    """A layer for each 72 of width. Given one of the two, the other keeps the size."""
     head_dim = given.get("model.head_dim") or (32 if ideal < 256 else 64)
     kv_heads = given.get("model.num_key_value_heads") or 1
     heads = given.get("model.num_attention_heads")
     multiple = 8 * heads if heads else head_dim * kv_heads
     width, depth = given.get("model.hidden_size"), given.get("model.num_hidden_layers")
-    ideal_depth = max(2, round((ideal + 60) / 80))
+    ideal_depth = max(2, round(ideal / 72))
     if width:
         depth = depth or min(nearest(ideal_depth * (ideal / width) ** 2, 1), 2 * ideal_depth)
     else:
@@ -125,23 +119,18 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
         ideal = max(ideal_width(usable, epochs), 32)
         settings = shape(ideal, given)
         settings["tokenizer.vocab_size"] = 64 * math.ceil(vocabulary(ideal, epochs, corpus) / 64)
-        vocab_size = model_of(settings | given).vocab_size
-        step_tokens = batch_tokens(ideal, epochs)
-        settings["pretrain.sampled_softmax"] = sampled_softmax(vocab_size, step_tokens)
         settings |= given
         model = model_of(settings)
-        rows = head_rows(vocab_size, step_tokens, settings["pretrain.sampled_softmax"])
-        token_flops = flops_per_token(model, rows)
         corpus_tokens = corpus.num_bytes / bytes_per_token(settings["tokenizer.vocab_size"])
-        usable = min(flops, most_epochs * corpus_tokens * token_flops)
-        tokens = usable / token_flops
+        usable = min(flops, most_epochs * corpus_tokens * flops_per_token(model))
+        tokens = usable / flops_per_token(model)
         epochs = tokens / corpus_tokens
 
     context = min(2 ** round(math.log2(1.25 * ideal)), 2048)
     if any(key.endswith(".data") and key != "pretrain.data" for key in given):
         context = max(context, 256)  # a later stage's chats must fit
     context = given.get("pretrain.max_len") or given.get("model.max_position_embeddings") or context
-    batch_size = given.get("pretrain.batch_size") or nearest(step_tokens / context, 1)
+    batch_size = given.get("pretrain.batch_size") or nearest(batch_tokens(ideal, epochs) / context, 1)
     steps = nearest(tokens / (batch_size * context), 1)
 
     lr = learning_rate(model.hidden_size, epochs)
@@ -150,6 +139,7 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
         lr /= 4
     decay_per_step = min(forgetting(epochs, corpus_tokens / model.vocab_size) / steps, 0.05)
     chosen = {
+        "model.qk_norm": True,
         "model.residual_dropout": round(dropout(epochs), 2),
         "pretrain.max_len": context,
         "pretrain.batch_size": batch_size,
@@ -158,9 +148,10 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
         "pretrain.weight_decay": float(
             f"{decay_per_step / max(lr, given.get('pretrain.lr', 0)):.2g}"
         ),
+        "pretrain.sampled_softmax": sampled_softmax(model.vocab_size, batch_size * context),
         "pretrain.decay": 0.7,
         "pretrain.beta1": 0.9 if uses_adamw else 0.6,  # beside Muon it has the head and embedding
         "pretrain.val_size": min(max(steps * batch_size // 100, 32), 1000),  # 2% of the time
     }
     settings = chosen | settings
-    return Plan(settings, model_of(settings), steps, epochs, batch_size * context * token_flops)
+    return Plan(settings, model_of(settings), steps, epochs)

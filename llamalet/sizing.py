@@ -95,7 +95,8 @@ def fit_to_time(
     seconds = STEPS_SHARE * 60 * (config.pretrain.minutes or 0)
     plan = scaling.choose(min(1e11 * seconds, 1e13), scaling.MOST_EPOCHS, text, given)
     for _ in range(5):
-        speed = plan.step_flops / step_seconds(plan, config, device)
+        tokens = plan.settings["pretrain.batch_size"] * plan.settings["pretrain.max_len"]
+        speed = tokens * scaling.flops_per_token(plan.model) / step_seconds(plan, config, device)
         timed, plan = plan, scaling.choose(speed * seconds, scaling.MOST_EPOCHS, text, given)
         if plan.model.hidden_size <= timed.model.hidden_size:
             break

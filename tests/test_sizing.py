@@ -55,7 +55,7 @@ def test_flops_count_the_weights_that_a_token_meets():
     plan = scaling.choose(1e15, 30, scaling.Corpus(10**8, 0), {"model.num_key_value_heads": 1})
     named = checkpoint.empty_model(plan.model).named_parameters()
     matrices = sum(w.numel() for name, w in named if w.dim() == 2 and "embed" not in name)
-    assert scaling.flops_per_token(plan.model, plan.model.vocab_size) == 6 * matrices
+    assert scaling.flops_per_token(plan.model) == 6 * matrices
 
 
 def test_any_plan_is_valid_keeps_what_was_set_and_stays_in_its_budget():
@@ -71,7 +71,8 @@ def test_any_plan_is_valid_keeps_what_was_set_and_stays_in_its_budget():
         flops, text = 10 ** rng.uniform(10, 21), scaling.Corpus(int(10 ** rng.uniform(1, 12)), 0)
         plan = scaling.choose(flops, 30, text, given)
         assert plan.settings | given == plan.settings and plan.epochs <= 30.001
-        assert (plan.steps - 1) * plan.step_flops <= flops
+        tokens = plan.settings["pretrain.batch_size"] * plan.settings["pretrain.max_len"]
+        assert (plan.steps - 1) * tokens * scaling.flops_per_token(plan.model) <= flops
         assert plan.settings["pretrain.lr"] * plan.settings["pretrain.weight_decay"] < 0.06
 
 
@@ -79,8 +80,8 @@ def test_a_night_on_a_gpu_lands_near_the_published_laws():
     flops = 1e19
     plan = scaling.choose(flops, 30, scaling.Corpus(10**11, 0), {})
     chinchilla = math.sqrt(flops / 120)  # 20 tokens a parameter
+    assert 0.5 < scaling.flops_per_token(plan.model) / 6 / chinchilla < 2
     batch = plan.settings["pretrain.batch_size"] * plan.settings["pretrain.max_len"]
-    assert 0.5 < plan.step_flops / batch / 6 / chinchilla < 2
     assert plan.settings["pretrain.sampled_softmax"] == 0
     assert 0.4 < batch / (0.292 * flops**0.3271) < 2  # DeepSeek LLM's two laws
     assert 0.5 < plan.settings["pretrain.lr"] / (0.3118 * flops**-0.125) < 2
