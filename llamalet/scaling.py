@@ -57,7 +57,7 @@ def forgetting(epochs: float, occurrences: float) -> float:
 
 def vocabulary(width: float, epochs: float, corpus: Corpus) -> float:
     """A larger one costs time in the head, and its rare tokens get learned by heart."""
-    merges = corpus.num_characters + corpus.num_bytes / (400 * max(epochs, 1) ** 0.3)
+    merges = 256 + corpus.num_characters + corpus.num_bytes / (400 * max(epochs, 1) ** 0.3)
     return min(FIXED_TOKENS + merges, 80 * width, 32768)
 
 
