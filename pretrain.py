@@ -38,8 +38,9 @@ def train(run: Run) -> None:
     dataset = inputs.load_text(run).map(make_example)  # for a new model, learns a tokenizer first
     model = inputs.load_model(run)  # random weights, unless `init` names a model to go on from
     run.prepare(model, dataset)  # moves the model to the device, and makes the optimizer
-    frequencies = sampled_softmax.token_frequencies(dataset, model.config.vocab_size)
     one_in = run.config.pretrain.sampled_softmax  # 0 is the usual softmax, over all tokens
+    if one_in > 0:
+        frequencies = sampled_softmax.token_frequencies(dataset, model.config.vocab_size)
 
     for examples in run.steps(validate_with=token_losses):  # also logs, saves and resumes
         num_targets = sum(example.num_targets for example in examples)

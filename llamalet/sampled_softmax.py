@@ -16,7 +16,7 @@ from llamalet.batches import Batch, Example
 from llamalet.dataset import Dataset
 from llamalet.model import Transformer
 
-COUNTED_TOKENS = 2**19
+COUNTED_WINDOWS = 4096
 MULTIPLE = 64  # a kernel is built for each number of candidates, so keep to few
 
 
@@ -27,9 +27,8 @@ class Candidates(NamedTuple):
 
 
 def token_frequencies(dataset: Dataset, vocab_size: int) -> Tensor:
-    """(vocab_size,): each token's share of the text."""
-    length = len(dataset.draw(0, seed=0).sequences[0].targets)
-    numbers = range(min(COUNTED_TOKENS // length + 1, dataset.epoch_size))
+    """(vocab_size,): each token's share of the text, from a sample of it."""
+    numbers = range(min(COUNTED_WINDOWS, dataset.epoch_size))
     targets = torch.cat([dataset.draw(n, seed=0).sequences[0].targets for n in numbers])
     counts = torch.bincount(targets, minlength=vocab_size)
     return counts / counts.sum()
