@@ -12,6 +12,7 @@ from llamalet.model import ModelConfig
 
 MOST_EPOCHS = 30  # more passes over a corpus gain nothing
 FIXED_TOKENS = 259  # the bytes and the special tokens
+LEAST_MERGES = 256  # these pay even on the smallest corpus
 
 
 class Corpus(NamedTuple):
@@ -57,7 +58,7 @@ def forgetting(epochs: float, occurrences: float) -> float:
 
 def vocabulary(width: float, epochs: float, corpus: Corpus) -> float:
     """A larger one costs time in the head, and its rare tokens get learned by heart."""
-    merges = 256 + corpus.num_characters + corpus.num_bytes / (400 * max(epochs, 1) ** 0.3)
+    merges = LEAST_MERGES + corpus.num_characters + corpus.num_bytes / (400 * max(epochs, 1) ** 0.3)
     return min(FIXED_TOKENS + merges, 80 * width, 32768)
 
 
@@ -130,7 +131,9 @@ def choose(flops: float, most_epochs: float, corpus: Corpus, given: Settings) ->
     if any(key.endswith(".data") and key != "pretrain.data" for key in given):
         context = max(context, 256)  # a later stage's chats must fit
     context = given.get("pretrain.max_len") or given.get("model.max_position_embeddings") or context
-    batch_size = given.get("pretrain.batch_size") or nearest(batch_tokens(ideal, epochs) / context, 1)
+    batch_size = given.get("pretrain.batch_size") or nearest(
+        batch_tokens(ideal, epochs) / context, 1
+    )
     steps = nearest(tokens / (batch_size * context), 1)
 
     lr = learning_rate(model.hidden_size, epochs)

@@ -40,7 +40,11 @@ def test_it_refuses_what_a_device_would():
         ("cuda", (9, 0), ["--sft.activation_checkpointing", "--dpo.show_replies=2"]),
         ("cuda", (7, 5), ["--model.num_experts=4"]),  # fp16, with loss scaling
         ("mps", None, ["--model.num_experts=4", "--sft.sample_tokens=2"]),
-        ("mps", None, ["--quantize=int4", "--model.hidden_size=96", "--pretrain.sampled_softmax=4"]),
+        (
+            "mps",
+            None,
+            ["--quantize=int4", "--model.hidden_size=96", "--pretrain.sampled_softmax=4"],
+        ),
     ],
 )
 def test_all_stages_follow_the_cpu(kind, capability, flags, project, capsys):
