@@ -62,7 +62,8 @@ def step_seconds(plan: scaling.Plan, config: Config, device: torch.device) -> fl
     budget = config.pretrain.micro_tokens or hardware.micro_tokens(device, plan.model, False)
     frequencies = 1 / torch.arange(1.0, plan.model.vocab_size + 1)  # Zipf's law
     frequencies /= frequencies.sum()
-    windows = torch.multinomial(frequencies, rows * length, replacement=True).view(rows, length)
+    drawn = min(rows, math.ceil(max(budget, 2**15) / length))  # of a huge batch, only a part
+    windows = torch.multinomial(frequencies, drawn * length, replacement=True).view(drawn, length)
     examples = [batches.Example(ids, ids, ids >= 0) for ids in windows]
     one_in = plan.settings["pretrain.sampled_softmax"]
     candidates = sampled_softmax.pick(examples, frequencies, one_in, 0) if one_in else None

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import close, interrupted, metrics, refusal, rows, script, weights
+from conftest import CPU, close, interrupted, metrics, refusal, rows, script, weights
 from test_runs import posix, two_ranks
 
 from llamalet import checkpoint, scaling, sizing
 from llamalet.builtin import stories
+from llamalet.config import Config, resolve
 from llamalet.data import corpus
 from llamalet.fast.layers import FastDropout
 from llamalet.run import Run
@@ -99,6 +100,20 @@ def test_the_dry_run_times_the_device_and_prints_the_plan(capsys):
     said = capsys.readouterr().err
     assert "GFLOP/s" in said and "hidden_size" in said and "num_hidden_layers" not in said
     assert not Path("out").exists()
+
+
+def test_a_huge_batch_is_timed_from_a_part_of_it():
+    given = {"pretrain.batch_size": 10**6, "pretrain.max_len": 2048}
+    plan = scaling.choose(1e10, 30, scaling.Corpus(10**5, 0), given)
+    assert sizing.step_seconds(plan, Config(), CPU) > 0  # drawn whole, it would take 16 GB
+
+
+def test_an_edited_loss_keeps_the_whole_softmax(monkeypatch):
+    config = resolve({"pretrain.data": "text.txt"})
+    given = {"tokenizer.vocab_size": 4096}
+    assert sizing.size(config, given, CPU).settings["pretrain.sampled_softmax"] == 20
+    monkeypatch.setattr("llamalet.pretrain.token_losses", lambda *_: None)
+    assert "pretrain.sampled_softmax" not in sizing.size(config, given, CPU).settings
 
 
 def test_config_yaml_repeats_a_run_whose_steps_were_replanned(clock):

@@ -87,7 +87,8 @@ class Steps:
     def __call__(self, x: Tensor, rope: tuple, mask: Tensor, cache: KVCache | None) -> Tensor:
         B, T, D = x.shape
         x = x.reshape(B * T, D)
-        if x.is_cpu and x.dtype != self.dtype != torch.float16:  # the residual stream too
+        # The residual stream takes the products' type too, unless it could overflow in that.
+        if x.is_cpu and x.dtype != self.dtype and self.dtype != torch.float16:
             x = x.to(self.dtype)
         q, k, v = self.heads(self.qkv(rms_norm(x, *self.first_norm, self.dtype)), B, T, rope)
         if cache is not None:
