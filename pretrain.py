@@ -4,6 +4,9 @@
 
 The documents are tokenized and joined into one stream, with EOS between them. The stream is cut
 into windows of max_len + 1 tokens. The loop is train_sft.py's, with no token masked out.
+
+In a small model the head is over half of the work. A sampled softmax saves most of that: a step
+scores only some candidates, which are its own targets and one in `one_in` of the other tokens.
 """
 
 import torch
@@ -44,7 +47,7 @@ def train(run: Run) -> None:
 
     for examples in run.steps(validate_with=token_losses):  # also logs, saves and resumes
         num_targets = sum(example.num_targets for example in examples)
-        candidates = None
+        candidates = None  # the whole vocabulary
         if one_in > 0:
             candidates = sampled_softmax.pick(examples, frequencies, one_in, run.progress.step)
         for batch in run.micro_batches(examples):

@@ -73,7 +73,7 @@ def step_seconds(plan: scaling.Plan, config: Config, device: torch.device) -> fl
         started = time.perf_counter()
         with training_forward(model, dtype, config.fast):
             batch = batches.collate(examples, device, packed=False)
-            if candidates:
+            if candidates is not None:
                 logits, targets = sampled_softmax.logits_and_targets(model, batch, candidates)
             else:
                 logits, targets = model(batch.input_ids, keep=batch.target_positions), batch.targets
