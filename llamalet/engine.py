@@ -188,6 +188,7 @@ class Engine:
         self, replies: list[Reply], sampling: Sampling, batch_size: int
     ) -> Iterator[tuple[Reply, str]]:
         batched = min(len(replies), batch_size) > 1 or self.compile
+        batched = batched or (self.fast and self.batch_decoder.can_replay())
         if batched and self.allows("batched and compiled decoding"):
             yield from self.batch_decoder.stream(replies, sampling, batch_size)
             return

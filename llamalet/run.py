@@ -20,6 +20,7 @@ from llamalet.dataset import Dataset
 from llamalet.engine import Engine
 from llamalet.fast.layers import compile_blocks, speed_up
 from llamalet.fast.loss import training_forward
+from llamalet.fast.replay import replay_passes
 from llamalet.generate import Sampling
 from llamalet.job import Job, Start
 from llamalet.length import Length
@@ -103,6 +104,8 @@ class Run:
             speed_up(model, config.model.get("attention"), self.dtype)
         if config.compile:
             compile_blocks(model, causal=not self.packed)
+        elif config.fast:
+            replay_passes(model)
         self.optimizer = Optimizer(model, settings, self.dtype)
         self.scaler = self.optimizer.scaler
         self.metrics: dict[str, Any] = {}

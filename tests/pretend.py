@@ -6,7 +6,7 @@ kernels themselves, in compiled code or in NCCL, and its autocast is the CPU's.
 """
 
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -46,6 +46,8 @@ class Kernels(TorchDispatchMode):
         self.makes_there = False  # where tensors go that are made from nothing
         self.launched = Counter()
         self.waits = 0
+        self.recording = None  # a graph's operations
+        self.replays = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
@@ -63,6 +65,8 @@ class Kernels(TorchDispatchMode):
             strays = [t for t in strays if t.dim() > 0 or name.endswith("_")]
             assert not strays, f"{name} got tensors on {self.kind} and on the CPU"
         result = func(*args, **kwargs)
+        if self.recording is not None and not func.is_view:
+            self.recording.append((func, args, kwargs, result))
         if there:
             known = {id(storage(tensor)) for tensor in inputs}
             for tensor in tensors_in(result):
@@ -159,6 +163,40 @@ class Calls(TorchFunctionMode):
         return Norm.apply(args[0], kwargs["weight"])
 
 
+class Graph:
+    """Replays its operations on the very tensors that it recorded, and runs no other Python."""
+
+    def __init__(self, kernels):
+        self.kernels = kernels
+
+    def pool(self):
+        return None
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.operations = self.kernels.recording = []
+        self.waits = self.kernels.waits
+        self.random_state = torch.get_rng_state()
+
+    def capture_end(self):
+        self.kernels.recording = None
+        torch.set_rng_state(self.random_state)
+        if self.kernels.waits > self.waits:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    def replay(self):
+        self.kernels.replays += 1
+        with (
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(),
+            torch._C._DisableAutocast(),
+        ):
+            for func, args, kwargs, recorded in self.operations:
+                results = tensors_in(func(*args, **kwargs))
+                for old, new in zip(tensors_in(recorded), results, strict=True):
+                    old.copy_(new.clone())
+
+
 @contextmanager
 def pretend(kind, capability=(9, 0)):
     """Inside, `kind` ("cuda" or "mps") works as a device. Yields the counts."""
@@ -169,7 +207,15 @@ def pretend(kind, capability=(9, 0)):
 
         return call
 
+    kernels = Kernels(kind)
     stand_ins = {
+        "torch.cuda.CUDAGraph": lambda: Graph(kernels),
+        "torch.cuda.Stream": object,
+        "torch.cuda.stream": nullcontext,
+        "torch.cuda.synchronize": lambda: None,
+        "torch.cuda.mem_get_info": lambda: (70 * 10**9, 80 * 10**9),
+        "torch.cuda.get_rng_state": torch.get_rng_state,
+        "torch.cuda.set_rng_state": torch.set_rng_state,
         "torch.autocast": on_cpu(torch.autocast),
         "torch.amp.autocast": on_cpu(torch.autocast),
         "torch.is_autocast_enabled": on_cpu(torch.is_autocast_enabled),
@@ -179,7 +225,6 @@ def pretend(kind, capability=(9, 0)):
         "torch.cuda.get_device_properties": lambda device: SimpleNamespace(total_memory=80 * 10**9),
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
     }
-    kernels = Kernels(kind)
     with ExitStack() as stack:
         for name, function in stand_ins.items():
             stack.enter_context(mock.patch(name, function))

@@ -24,7 +24,7 @@ def test_all_stages_follow_the_cpu(device, experts, flags, project, capsys):
     common = ["--config", "run.yaml", "--model.num_experts", experts, "--sft.lora.dropout", 0]
     script("train_dpo", *common, "--out", "reference")
     script("train_dpo", *common, "--out", "there", "--device", device, *flags.split())
-    assert "shortcuts are off" not in capsys.readouterr().err
+    assert " are off" not in capsys.readouterr().err
     for stage in ("base", "sft", "dpo"):
         logs = [metrics(f"{out}/{stage}") for out in ("there", "reference")]
         learned, expected = (log[0]["val_loss"] - log[-1]["val_loss"] for log in logs)

@@ -53,7 +53,7 @@ def test_all_stages_follow_the_cpu(kind, capability, flags, project, capsys):
     with pretend(kind, capability) as counts:
         interrupted(2, "train_sft", *flags, "--out", "there", "--device", kind)
         script("train_dpo", *flags, "--out", "there", "--device", kind)
-    assert counts.launched["rms_norm"] and "shortcuts are off" not in capsys.readouterr().err
+    assert counts.launched["rms_norm"] and " are off" not in capsys.readouterr().err
     for stage in ("base", "sft", "dpo"):
         logs = [metrics(f"{out}/{stage}") for out in ("there", "here")]
         learned, expected = (log[0]["val_loss"] - log[-1]["val_loss"] for log in logs)

@@ -1,6 +1,9 @@
 """model.DotProductAttention, with fused kernels, and without the keys that the mask hides."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +13,28 @@ from llamalet import hardware, stock
 from llamalet.fast.blockwise import Attend, blocks_of, select
 from llamalet.model import DotProductAttention, ModelConfig
 
+CAUSAL: ContextVar[bool | None] = ContextVar("causal", default=None)
+
 
 def materialised(x: Tensor) -> Tensor:
     """Makes torch.compile store x, and not compute it again inside each loop that reads it."""
     return x.as_strided(x.shape, x.stride())
 
 
+@contextmanager
+def known_to_be_causal(answer: bool) -> Iterator[None]:
+    """While a CUDA graph is recorded, a mask has no values to look at."""
+    token = CAUSAL.set(answer)
+    try:
+        yield
+    finally:
+        CAUSAL.reset(token)
+
+
 def is_causal(mask: Tensor) -> bool:
     """Every layer gets the same mask, so the answer is kept on it."""
+    if (answer := CAUSAL.get()) is not None:
+        return answer
     if "is_causal" not in vars(mask):
         square = mask.size(2) == mask.size(3)
         vars(mask)["is_causal"] = square and torch.equal(mask, torch.ones_like(mask).tril())
@@ -29,7 +46,8 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor | None:
     if torch.compiler.is_compiling():
         return mask
     if "additive" not in vars(mask):
-        vars(mask)["additive"] = None if mask.all() else torch.where(mask, 0.0, -math.inf).to(dtype)
+        needless = mask.is_cpu and mask.all()  # on a device, asking would mean waiting for it
+        vars(mask)["additive"] = None if needless else torch.where(mask, 0.0, -math.inf).to(dtype)
     return vars(mask)["additive"]
 
 

@@ -1,10 +1,11 @@
 """generate.py's loop for several prompts at once, on a cache that is allocated ahead.
 
 Each prompt has a row. As soon as a reply ends, its row goes to a waiting prompt. The shapes can be
-held fixed, so this loop also serves torch.compile.
+held fixed, so this loop also serves torch.compile and CUDA graphs.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from llamalet import generate
 from llamalet.batches import group_packed, pack
 from llamalet.chat import ChatTokenizer
 from llamalet.cli import note
+from llamalet.fast.graphs import Recorder, can_record
 from llamalet.generate import Sampling
 from llamalet.model import KVCache, Transformer
 
@@ -48,12 +50,16 @@ class BatchDecoder:
             note("experts choose their own shapes, so decoding is not compiled")
         self.compiled = compile and model.config.num_experts == 0
         self.kept: list[list[Tensor]] = []  # a compiled step is tied to its cache
+        self.recorder = Recorder()
         self.step: Callable[..., Tensor] = self.logits
         if self.compiled:
             on_cuda = model.embed_tokens.weight.is_cuda
             options: dict = {"triton.cudagraphs": on_cuda, "size_asserts": False}
             options["guard_filter_fn"] = torch.compiler.skip_guard_on_all_nn_modules_unsafe
             self.step = torch.compile(self.logits, options=options, dynamic=False)
+
+    def can_replay(self) -> bool:
+        return not self.compiled and not self.recorder.failed and can_record(self.model)
 
     def logits(self, ids_and_positions: Tensor, memory: list[list[Tensor]], length: int) -> Tensor:
         ids, positions = ids_and_positions  # each (rows,)
@@ -96,6 +102,9 @@ class BatchDecoder:
         batch = list(islice(waiting, batch_size))
         fresh = list(range(len(batch)))  # rows whose prompt is not in the cache yet
         memory: list[list[Tensor]] = []
+        replays = self.can_replay()
+        fixed = self.compiled or replays  # such a step has one shape
+        step = None
 
         while not all(reply.finish_reason for reply in batch):
             # All but a prompt's last token. That one goes in with the next step.
@@ -110,16 +119,27 @@ class BatchDecoder:
             if max(positions) >= capacity:
                 memory = [[torch.cat([t, torch.zeros_like(t)], 2) for t in pair] for pair in memory]
                 capacity *= 2
-            length = capacity if self.compiled else 16 * (max(positions) // 16 + 1)
+                step = None
+            length = capacity if fixed else 16 * (max(positions) // 16 + 1)
             inputs = torch.tensor([[reply.tokens[-1] for reply in batch], positions])
-            logits = self.step(inputs.to(memory[0][0].device), memory, length)
-            for reply, row in zip(batch, logits[:, : self.tokenizer.size].cpu(), strict=True):
+            inputs = inputs.to(memory[0][0].device)
+            eager = partial(self.step, memory=memory, length=length)
+            if replays and step is None:
+                step = self.recorder.record(eager, inputs)
+            logits = (step or eager)(inputs)[:, : self.tokenizer.size]
+            if len(batch) > 1:
+                logits = logits.cpu()
+            for reply, row in zip(batch, logits, strict=True):
                 if not reply.finish_reason:
                     yield reply, reply.push(generate.sample(row, reply.tokens, sampling, reply.rng))
-            fresh = self.schedule(batch, waiting, memory)
+            fresh = self.schedule(batch, waiting, memory, fixed)
 
     def schedule(
-        self, batch: list["Reply"], waiting: Iterator["Reply"], memory: list[list[Tensor]]
+        self,
+        batch: list["Reply"],
+        waiting: Iterator["Reply"],
+        memory: list[list[Tensor]],
+        fixed: bool,
     ) -> list[int]:
         """Hand finished rows to waiting prompts, and return those rows. Then close any gaps."""
         newcomers = []
@@ -128,7 +148,7 @@ class BatchDecoder:
                 batch[row] = reply
                 newcomers.append(reply)
         for row in reversed(range(len(batch))):
-            if batch[row].finish_reason and not self.compiled:  # a compiled step has one shape
+            if batch[row].finish_reason and not fixed:
                 last = batch.pop()
                 if row < len(batch):
                     batch[row] = last

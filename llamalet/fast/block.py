@@ -1,5 +1,6 @@
 """model.Block in half as many operations: q, k and v are one product, and so are gate and up."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,13 +15,17 @@ from llamalet.model import Attention, Block, KVCache, SwiGLU
 HOOKS = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
 
 
-def hooks_inside(block: Block) -> list[dict]:
+def hooks_of(modules: Iterable[nn.Module]) -> list[dict]:
     """torch's own tables of them, so a hook that is added later shows up here too."""
     tables = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+    return tables + [vars(module)[name] for module in modules for name in HOOKS]
+
+
+def hooks_inside(block: Block) -> list[dict]:
+    modules: list[nn.Module] = []
     for part in block.children():
-        modules = part.modules() if type(part) in (Attention, SwiGLU) else [part]
-        tables += [vars(module)[name] for module in modules for name in HOOKS]
-    return tables
+        modules += part.modules() if type(part) in (Attention, SwiGLU) else [part]
+    return hooks_of(modules)
 
 
 def groups_of(block: Any) -> list[list[Any]] | None:

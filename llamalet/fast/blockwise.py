@@ -14,11 +14,18 @@ class QueryBlock(NamedTuple):
     first_hidden: int  # the mask is 0 for the keys before this one
 
 
+def block_size(on_cpu: bool) -> int:
+    return 128 if on_cpu else 2048
+
+
+def is_one_block(num_queries: int, on_cpu: bool) -> bool:
+    return num_queries < 1.5 * block_size(on_cpu)
+
+
 def blocks_of(mask: Tensor, dtype: torch.dtype) -> list[QueryBlock]:
     """Every layer gets the same mask, so the answer is kept on it."""
     if "blocks" not in vars(mask):
-        size = 128 if mask.is_cpu else 2048
-        size = mask.size(2) if mask.size(2) < 1.5 * size else size
+        size = mask.size(2) if is_one_block(mask.size(2), mask.is_cpu) else block_size(mask.is_cpu)
         starts = range(0, mask.size(2), size)
         vars(mask)["blocks"] = [cut(mask, slice(start, start + size), dtype) for start in starts]
     return vars(mask)["blocks"]

@@ -30,11 +30,11 @@ def exponentials(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tenso
 
     The other tokens are summed apart, or 16 bits would round p - 1 to 0 where p is near 1.
     """
-    at_targets = (torch.arange(len(targets)), targets)
+    at_targets = (torch.arange(len(targets), device=targets.device), targets)
     slope = logits.exp()
     slope[at_targets] = 0
-    others = slope.sum(dim=-1)
-    slope[at_targets] = -others
+    others = slope.sum(dim=-1, dtype=None if slope.is_cpu else torch.float32)
+    slope[at_targets] = -others.type_as(slope)
     return slope, others.float(), logits[at_targets].float()
 
 
