@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llamalet import hardware
+from llamalet.fast.loops import vector_product
 
 Bits = Literal["int8", "int4"]
 GROUP = 32
@@ -52,8 +53,9 @@ def to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
 @cache
 def int4_kernel_works() -> bool:
     """Its layout is private to torch, and differs between CPUs. So it is tried once."""
-    weight = torch.arange(2 * BLOCK * 2 * GROUP).view(2 * BLOCK, -1).float().square().sin()
-    layer = QuantizedLinear(weight.shape, "int4").fill(weight)
+    with torch.device("cpu"):
+        weight = torch.arange(2 * BLOCK * 2 * GROUP).view(2 * BLOCK, -1).float().square().sin()
+        layer = QuantizedLinear(weight.shape, "int4", has_kernel=True).fill(weight)
     x = weight[:1].bfloat16()
     try:
         expected = x.float() @ layer.restored(torch.float32)
@@ -86,16 +88,20 @@ class QuantizedLinear(nn.Module):
     weight: Tensor
     scales: Tensor
 
-    def __init__(self, shape: torch.Size, bits: Bits) -> None:
+    def __init__(self, shape: torch.Size, bits: Bits, has_kernel: bool | None = None) -> None:
         """It is empty until fill() is called."""
         super().__init__()
         self.out_features, self.in_features = shape
         self.bits = bits if self.in_features % GROUP == 0 else "int8"
         self.bias: nn.Parameter | None = None
         if self.bits == "int8":
+            self.has_kernel = self.in_features % GROUP == 0 and hasattr(
+                torch, "_weight_int8pack_mm"
+            )
             weight = torch.empty(shape, dtype=torch.int8)
             scales = torch.empty(self.out_features, dtype=torch.bfloat16)
         else:
+            self.has_kernel = int4_kernel_works() if has_kernel is None else has_kernel
             blocks = math.ceil(self.out_features / BLOCK)
             weight = torch.empty(blocks, self.in_features, BLOCK // 2, dtype=torch.uint8)
             scales = torch.empty(self.in_features // GROUP, blocks * BLOCK, 2, dtype=torch.bfloat16)
@@ -133,13 +139,10 @@ class QuantizedLinear(nn.Module):
         groups = q.view(len(scale), GROUP, -1).mul_(scale).add_(zero)
         return groups.view(self.in_features, -1)[:, : self.out_features - outputs.start]
 
-    def has_kernel(self) -> bool:
-        if self.bits == "int4":
-            return int4_kernel_works()
-        return self.in_features % GROUP == 0 and hasattr(torch, "_weight_int8pack_mm")
-
     def kernel(self, rows: Tensor) -> Tensor:
         """Reads the small weights as they are. Decoding is bound by that reading."""
+        if self.bits == "int8" and len(rows) == 1 and torch.compiler.is_compiling():
+            return (vector_product(rows, self.weight) * self.scales).type_as(rows)
         if self.bits == "int8":
             return torch._weight_int8pack_mm(rows, self.weight, self.scales)
         packed = self.weight.view(-1, self.in_features // 2)
@@ -167,7 +170,7 @@ class QuantizedLinear(nn.Module):
     def multiply(self, x: Tensor) -> Tensor:
         """(N, in) -> (N, out)"""
         few = len(x) <= KERNEL_ROWS and not x.requires_grad
-        if few and x.is_cpu and x.dtype == torch.bfloat16 and self.has_kernel():
+        if few and x.is_cpu and x.dtype == torch.bfloat16 and self.has_kernel:
             y = self.kernel(x.contiguous())
         elif x.is_cpu and not hardware.is_native(x.dtype):
             y = FrozenProduct.apply(x.float(), self).type_as(x)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch._dynamo  # or it would first be imported inside, and remember the stand-ins
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from conftest import CPU, RUN, close, greedy, logits, metrics, printed, random_model, script
 from test_batches import chats, example, together
 
-from llamalet import architecture, hardware, lora, stock
+import llamalet
+from llamalet import architecture, checkpoint, hardware, lora, stock
 from llamalet.batches import collate
 from llamalet.engine import Engine
 from llamalet.fast import attention, loss, tiles
@@ -236,6 +237,23 @@ def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, monkeyp
         streams = [engine.stream([p], GREEDY) for p in (prompt, prompt[::-1])]
         assert list(zip(*streams, strict=False))[-1][0][0].ids == expected
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_a_quantized_decoder_is_one_graph(bits, tokenizer, tmp_path, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(1) or graph
+    )
+    checkpoint.save_model(tmp_path, random_model(hidden_size=96), tokenizer)
+    seen = []
+    monkeypatch.setattr("llamalet.generate.sample", lambda row, *_: seen.append(row.float()) or 99)
+    for flag in (False, True):
+        llm = llamalet.load(tmp_path, device="cpu", quantize=bits, compile=flag)
+        llm.generate("Once", max_new_tokens=3)
+    eager, compiled = torch.stack(seen).chunk(2)
+    assert (compiled - eager).norm() < 0.1 * eager.norm()  # both round to bf16, at other points
+    assert len(graphs) == 1
 
 
 def test_packed_rows_of_any_length_compile_only_twice():

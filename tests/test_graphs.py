@@ -131,3 +131,14 @@ def test_decoding_gives_the_plain_loops_tokens(batch_size, replays, tokenizer):
         for each in (plain, there):
             each.norm.weight.data[::2] *= -1
     assert len(replays) >= 24
+
+
+def test_a_graph_that_gives_another_result_is_not_used(replays, monkeypatch, tokenizer, capsys):
+    call = graphs.Graph.__call__
+    monkeypatch.setattr(graphs.Graph, "__call__", lambda *a: call(*a).roll(1))
+    replayed, plain = twins()
+    (reply,) = Engine(replayed, tokenizer).generate([[3]], Sampling(0, max_new_tokens=9))
+    assert reply.ids == greedy(random_model(), tokenizer, [3], 9)
+    for seed in range(2):
+        close(step(replayed, seed), step(plain, seed), 1e-3)
+    assert capsys.readouterr().err.count("CUDA graphs are off") == 2

@@ -11,14 +11,10 @@ from torch import Tensor
 
 from llamalet import hardware, stock
 from llamalet.fast.blockwise import Attend, blocks_of, select
+from llamalet.fast.loops import materialised
 from llamalet.model import DotProductAttention, ModelConfig
 
 CAUSAL: ContextVar[bool | None] = ContextVar("causal", default=None)
-
-
-def materialised(x: Tensor) -> Tensor:
-    """Makes torch.compile store x, and not compute it again inside each loop that reads it."""
-    return x.as_strided(x.shape, x.stride())
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from llamalet import generate
 from llamalet.batches import group_packed, pack
 from llamalet.chat import ChatTokenizer
 from llamalet.cli import note
-from llamalet.fast.graphs import Recorder, can_record
+from llamalet.fast.graphs import Graph, Recorder, can_record, is_all_ours
 from llamalet.generate import Sampling
 from llamalet.model import KVCache, Transformer
 
@@ -55,11 +55,21 @@ class BatchDecoder:
         if self.compiled:
             on_cuda = model.embed_tokens.weight.is_cuda
             options: dict = {"triton.cudagraphs": on_cuda, "size_asserts": False}
-            options["guard_filter_fn"] = torch.compiler.skip_guard_on_all_nn_modules_unsafe
+            # A user's code can split the graph into pieces, which all layers would then share.
+            if is_all_ours(model, "skipping the compiler's guards"):
+                options["guard_filter_fn"] = torch.compiler.skip_guard_on_all_nn_modules_unsafe
             self.step = torch.compile(self.logits, options=options, dynamic=False)
 
     def can_replay(self) -> bool:
         return not self.compiled and not self.recorder.failed and can_record(self.model)
+
+    def record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Graph | None:
+        """A step may run twice, as it writes the same keys to the same place."""
+        plain = None if self.recorder.is_checked else step(inputs)
+        graph = self.recorder.record(step, inputs)
+        if graph and plain is not None:
+            self.recorder.check(graph(inputs), plain)
+        return None if self.recorder.failed else graph
 
     def logits(self, ids_and_positions: Tensor, memory: list[list[Tensor]], length: int) -> Tensor:
         ids, positions = ids_and_positions  # each (rows,)
@@ -125,7 +135,7 @@ class BatchDecoder:
             inputs = inputs.to(memory[0][0].device)
             eager = partial(self.step, memory=memory, length=length)
             if replays and step is None:
-                step = self.recorder.record(eager, inputs)
+                step = self.record(eager, inputs)
             logits = (step or eager)(inputs)[:, : self.tokenizer.size]
             if len(batch) > 1:
                 logits = logits.cpu()

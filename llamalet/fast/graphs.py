@@ -13,17 +13,24 @@ from torch import Tensor, nn
 from llamalet import stock
 from llamalet.cli import note
 from llamalet.fast.block import hooks_of
+from llamalet.fast.probe import is_close
+
+TOLERANCE = 0.05  # of a graph's first result. Some kernels add up in another order each time
 
 
 def can_record(model: Any) -> bool:
-    """Not if some of its Python is the user's, which has to run every time. Nor with experts, whose
-    shapes depend on the tokens."""
+    """Not with experts, whose shapes depend on the tokens."""
     if not model.embed_tokens.weight.is_cuda or model.config.num_experts > 0:
         return False
+    return is_all_ours(model, "recording CUDA graphs")
+
+
+def is_all_ours(model: nn.Module, shortcut: str) -> bool:
+    """Whether none of its Python is the user's, which would have to run every time."""
     modules = list(model.modules())
     if any(hooks_of(modules)) or any(map(is_foreign, modules)):
         return False
-    return stock.allows("recording CUDA graphs", *stock.edits("model"), *stock.edits("lora"))
+    return stock.allows(shortcut, *stock.edits("model"), *stock.edits("lora"))
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -53,6 +60,17 @@ class Recorder:
         self.last: torch.cuda.CUDAGraph | None = None  # which keeps that memory
         self.stream: torch.cuda.Stream | None = None
         self.failed = False
+        self.is_checked = False
+
+    def give_up(self, reason: str) -> None:
+        self.failed = True
+        note(f"CUDA graphs are off, as {reason}")
+
+    def check(self, replayed: Tensor, plain: Tensor) -> None:
+        """Its first graph must give what the call itself does."""
+        self.is_checked = True
+        if not self.failed and plain.isfinite().all() and not is_close(replayed, plain, TOLERANCE):
+            self.give_up("one gave another result than the call that it recorded")
 
     def record(self, function: Callable[..., Tensor], *inputs: Tensor) -> Graph | None:
         """`function` must not wait for the GPU. Its kernels are not run yet."""
@@ -72,8 +90,7 @@ class Recorder:
                     graph.capture_end()
             torch.cuda.synchronize()
         except RuntimeError as error:
-            self.failed = True
-            note(f"CUDA graphs are off, as recording failed: {str(error).splitlines()[0][:200]}")
+            self.give_up(f"recording failed: {str(error).splitlines()[0][:200]}")
             return None
         self.last = graph
         return Graph(graph, copies, output)

@@ -17,6 +17,10 @@ from llamalet.model import KVCache, Transformer
 TOLERANCES = {"logits": 0.05, "gradients": 0.25}  # 16-bit rounding gives about a tenth of these
 
 
+def is_close(ours: Tensor, plain: Tensor, tolerance: float) -> bool:
+    return bool((ours - plain).abs().mean() <= tolerance * plain.abs().mean())
+
+
 def one_block_of(model: Transformer) -> Transformer:
     """It shares the embedding and the head, and has a copy of the last block."""
     block = copy.deepcopy(model.layers[-1], {id(buffer): buffer for buffer in model.buffers()})
@@ -62,7 +66,7 @@ def fault(model: Transformer, swap_in: Callable[[Transformer], None], dtype: tor
         expected = results(probe, dtype)
         swap_in(probe)
         for (name, ours), (_, plain) in zip(results(probe, dtype), expected, strict=True):
-            if not (ours - plain).abs().mean() <= TOLERANCES[name] * plain.abs().mean():
+            if not is_close(ours, plain, TOLERANCES[name]):
                 return f"their {name} differ from the plain model's"
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0][:200]

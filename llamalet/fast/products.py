@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llamalet import hardware
-from llamalet.fast.attention import materialised
+from llamalet.fast.loops import vector_product
 from llamalet.lora import LoRA
 from llamalet.quantize import QuantizedLinear
 
@@ -53,8 +53,8 @@ class FastLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            if x.is_cpu and x.numel() == self.in_features:  # becomes a loop at the memory's speed
-                y = (materialised(x.float())[..., None, :] * self.weight).sum(-1)
+            if x.is_cpu and x.numel() == self.in_features:
+                y = vector_product(x, self.weight)
                 return (y if self.bias is None else y + self.bias).type_as(x)
             return F.linear(x, self.weight, self.bias)
         if product := ready_for(self):

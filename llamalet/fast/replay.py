@@ -1,7 +1,7 @@
 """Training on CUDA: for each shape, the model up to its head is a forward and a backward graph."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -22,6 +22,10 @@ EAGER_CALLS = 2  # of each shape. Recording costs about as much, so a rare shape
 
 def are_same(a: Collection, b: Collection) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
+
+
+def end_to_end(tensors: Iterable[Tensor], out: Tensor | None = None) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors], out=out)
 
 
 class Snapshot:
@@ -58,6 +62,7 @@ class Replays:
         self.snapshots: dict[bool, Snapshot | None] = {}  # in training mode, and out of it
         self.calls: Counter[tuple] = Counter()
         self.passes: dict[tuple, Passes | None] = {}
+        self.kinds_checked: set[bool] = set()  # with a backward pass, and without
         self.latest: object = None  # the pass whose activations are in the graphs' memory
 
     def hidden(self, inputs: list[Tensor]) -> Tensor | None:
@@ -65,7 +70,7 @@ class Replays:
         model, ids = self.model, inputs[0]
         too_large = ids.numel() * model.config.hidden_size**2 > MOST_WORK
         waits = len(inputs) > 1 and not is_one_block(ids.size(1), on_cpu=False)
-        if too_large or waits or model.checkpointed_layers:
+        if too_large or waits or model.checkpointed_layers or self.recorder.failed:
             return None
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         key = (*(x.shape for x in inputs), autocast, model.training, torch.is_grad_enabled())
@@ -95,8 +100,10 @@ class Replays:
         body = without_head(self.model)
         with known_to_be_causal(len(inputs) == 1):
             forward = self.recorder.record(lambda *x: functional_call(body, weights, x), *inputs)
-        if not forward or not forward.output.requires_grad:
-            return Passes(forward, None) if forward else None
+        if not forward:
+            return None
+        if not forward.output.requires_grad:
+            return self.checked(Passes(forward, None), inputs)
         hidden, forward.output = forward.output, forward.output.detach()
         if self.gradients is None:
             size = sum(weight.numel() for weight in weights.values())
@@ -104,11 +111,30 @@ class Replays:
 
         def gradients(grad: Tensor) -> Tensor:
             parts = torch.autograd.grad(hidden, list(weights.values()), grad)
-            return torch.cat([part.flatten() for part in parts], out=self.gradients)
+            return end_to_end(parts, self.gradients)
 
         with torch.autocast("cuda", enabled=False):
             backward = self.recorder.record(gradients, forward.output)
-        return Passes(forward, backward) if backward else None
+        return self.checked(Passes(forward, backward), inputs) if backward else None
+
+    def checked(self, passes: Passes, inputs: list[Tensor]) -> Passes | None:
+        """Both ways draw the same dropout, and the run goes on as if neither had."""
+        forward, backward = passes
+        if (backward is None) in self.kinds_checked:
+            return passes
+        self.kinds_checked.add(backward is None)
+        self.latest = None
+        dropout_state = torch.cuda.get_rng_state()
+        hidden = without_head(self.model)(*inputs)
+        torch.cuda.set_rng_state(dropout_state)
+        self.recorder.check(forward(*inputs), hidden.detach())
+        torch.cuda.set_rng_state(dropout_state)
+        if backward:
+            grad = hidden.detach().cos()  # any will do
+            with torch.autocast("cuda", enabled=False):
+                plain = torch.autograd.grad(hidden, list(self.weights.values()), grad)
+            self.recorder.check(backward(grad), end_to_end(plain))
+        return None if self.recorder.failed else passes
 
 
 class Replay(torch.autograd.Function):
