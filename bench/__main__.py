@@ -83,7 +83,9 @@ def main() -> None:
     parser.add_argument("--nanogpt", help="a checkout of nanoGPT, for the shakespeare row")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="auto", help="precision of training, on both sides")
-    parser.add_argument("--compile", action="store_true", help="compile our side's training")
+    parser.add_argument(
+        "--compile", action="store_true", default=None, help="compile our side's training"
+    )
     parser.add_argument(
         "--scale", type=int, default=1, help="train on this many times more examples"
     )

@@ -7,6 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,10 @@ class Row(NamedTuple):
     sides: dict[str, Callable[[Namespace], dict]]
 
 
+class Enough(Exception):
+    """Ends a run that has been timed for long enough."""
+
+
 def timed(work: Callable[[], object]) -> float:
     def now() -> float:
         if torch.cuda.is_initialized():
@@ -47,14 +52,12 @@ def train(script: str, settings: dict, args: Namespace) -> list[dict]:
     """Run one of our training scripts, and return its metrics."""
     out = Path(args.work, args.side[0])
     shutil.rmtree(out, ignore_errors=True)  # of another side
-    settings = settings | {
-        "out": out,
-        "device": args.device,
-        "dtype": args.dtype,
-        "compile": args.compile,
-    }
+    settings = settings | {"out": out, "device": args.device, "dtype": args.dtype}
+    if args.compile is not None:
+        settings["compile"] = args.compile
     sys.argv = [script, *(f"--{key}={value}" for key, value in settings.items())]
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    with suppress(Enough):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
     return [json.loads(line) for line in next(out.glob("*/metrics.jsonl")).read_text().splitlines()]
 
 

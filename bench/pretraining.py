@@ -2,15 +2,18 @@
 
 from argparse import Namespace
 from functools import partial
+from unittest import mock
 
 import torch
 
 from bench import limits
-from bench.common import Row, timed, train
+from bench.common import Enough, Row, timed, train
 from llamalet import hf_config
 from llamalet.model import ModelConfig, Transformer
+from llamalet.run import Run
 
 WARM_UP, STEPS = 3, 12
+PLANNED = 1000  # those are the first steps of a run so long, whose defaults they then have
 
 
 def shape(args: Namespace, experts: int) -> tuple[dict, int, int]:
@@ -65,13 +68,18 @@ def ours(experts: int, args: Namespace) -> dict:
         "optimizer": "adamw",
         "lr": 1e-3,
     }
-    stage |= {"batch_size": batch, "steps": WARM_UP + STEPS}
-    log = train(
-        "pretrain.py",
-        {f"model.{k}": v for k, v in settings.items()}
-        | {f"pretrain.{k}": v for k, v in stage.items()},
-        args,
-    )
+    stage |= {"batch_size": batch, "steps": PLANNED}
+    flags = {f"model.{k}": v for k, v in settings.items()}
+    flags |= {f"pretrain.{k}": v for k, v in stage.items()}
+    examples_of = Run.examples_of
+
+    def only_the_first(run: Run, step: int) -> list:
+        if step > WARM_UP + STEPS:
+            raise Enough
+        return examples_of(run, step)
+
+    with mock.patch.object(Run, "examples_of", only_the_first):
+        log = train("pretrain.py", flags, args)
     return rate(args, experts, log[-1]["elapsed"] - log[WARM_UP]["elapsed"])
 
 

@@ -128,7 +128,8 @@ class Config:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantize: Bits | None = None  # QLoRA: hold the frozen matrices in 8 or 4 bits while tuning
     fast: bool = True  # false turns off every shortcut, and runs the top-level files as they read
-    compile: bool = False  # use torch.compile, which needs a compiler
+    # use torch.compile, which needs a compiler; by default only for long pretraining on CUDA
+    compile: bool | None = None
     wandb: bool = False  # also log to Weights & Biases; offline if you are not logged in
     overwrite: bool = False  # retrain this script's own stage
     dry_run: bool = False  # show what would be trained, and stop

@@ -50,7 +50,7 @@ def run_stages(command: Command, own: str, train: Train) -> Path:
     config = command.config()
     require(own != "pretrain" or "quantize" not in command.flags, "--quantize is for LoRA stages")
     hardware.keep_memory()
-    device = hardware.pick_device(config.device, ranks.LOCAL_RANK, config.compile)
+    device = hardware.pick_device(config.device, ranks.LOCAL_RANK, bool(config.compile))
     if "grpo" in stages_up_to(own, config):
         command.load_reward()
     if config.dry_run:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from llamalet.cli import RANK, note, require
 from llamalet.config import StageSettings, TuningSettings
 from llamalet.dataset import Dataset
 from llamalet.engine import Engine
-from llamalet.fast.layers import compile_blocks, speed_up
+from llamalet.fast import compiling
+from llamalet.fast.layers import speed_up
 from llamalet.fast.loss import training_forward
 from llamalet.fast.replay import replay_passes
 from llamalet.generate import Sampling
@@ -102,8 +103,11 @@ class Run:
         model.to(self.device)
         if config.fast:
             speed_up(model, config.model.get("attention"), self.dtype)
-        if config.compile:
-            compile_blocks(model, causal=not self.packed)
+        self.compiled = bool(config.compile)
+        if config.compile is None and config.fast and self.job.stage == "pretrain":
+            self.compiled = compiling.is_repaid(model, settings, self.length.steps, self.budget)
+        if self.compiled:
+            compiling.compile_blocks(model, causal=not self.packed)
         elif config.fast:
             replay_passes(model)
         self.optimizer = Optimizer(model, settings, self.dtype)
@@ -125,7 +129,7 @@ class Run:
 
     def autocast(self) -> AbstractContextManager[None]:
         """For the forward pass and the loss."""
-        return training_forward(self.model, self.dtype, self.config.fast)
+        return training_forward(self.model, self.dtype, self.config.fast, self.compiled)
 
     def examples_of(self, step: int) -> list[Any]:
         return [self.dataset.draw(n, self.config.seed) for n in self.length.numbers_of(step)]
@@ -274,7 +278,13 @@ class Run:
         if not self.val_items:
             return {}
         started = time.monotonic()
-        by_source = {name: scorer(items) for name, items in self.val_items.items()}
+        # DPO's must round as its reference did. Pretraining's is too short to be compiled.
+        with (
+            torch.compiler.set_stance("force_eager")
+            if self.job.stage == "pretrain"
+            else nullcontext()
+        ):
+            by_source = {name: scorer(items) for name, items in self.val_items.items()}
         tables = list(by_source.values())
         scores = {key: torch.cat([table[key] for table in tables]) for key in tables[0]}
         metrics = {f"val_{key}": value for key, value in scoring.means(scores).items()}

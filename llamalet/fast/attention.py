@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llamalet import hardware, stock
 from llamalet.fast.blockwise import Attend, blocks_of, select
 from llamalet.fast.loops import materialised
 from llamalet.model import DotProductAttention, ModelConfig
 
+# With one shape and no mask, cuDNN's is safe, and on an H100 it is the quickest.
+WITH_CUDNN = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 CAUSAL: ContextVar[bool | None] = ContextVar("causal", default=None)
 
 
@@ -69,7 +77,8 @@ class FusedAttention(DotProductAttention):
 
         if torch.compiler.is_compiling():
             if attend is sdpa and self.assume_causal:
-                return sdpa(q, k, v, None, dropout)
+                with sdpa_kernel(WITH_CUDNN) if q.is_cuda else nullcontext():
+                    return sdpa(q, k, v, None, dropout)
             return attend(q, k, v, torch.where(mask, 0.0, -math.inf).type_as(q), dropout)
         if attend is sdpa and is_causal(mask):
             return sdpa(q, k, v, None, dropout)

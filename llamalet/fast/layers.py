@@ -70,14 +70,3 @@ def swap_in(model: Transformer, attention: str | None) -> None:
         for block in model.layers:
             for group in groups_of(block) or []:
                 lay_end_to_end([base_of(layer).weight for layer in group])
-
-
-def compile_blocks(model: Transformer, causal: bool) -> None:
-    """For training. Blocks share their code, and a second length makes it general to all."""
-    causal = causal and stock.allows("the causal attention kernel", *stock.SEQUENCE_PARTS)
-    for name, module in model.named_modules():
-        if isinstance(module, FusedAttention):
-            module.assume_causal = causal
-        # The number of an expert's tokens changes with every batch, so experts stay eager.
-        if name.endswith("self_attn") if model.config.num_experts else isinstance(module, Block):
-            module.compile()

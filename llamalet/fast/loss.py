@@ -1,4 +1,4 @@
-"""F.cross_entropy on a CPU, without the three fp32 copies of the logits that torch's own makes.
+"""F.cross_entropy without the three fp32 copies of the logits that torch's own makes.
 
 Only a plain call on the head's untouched output comes here. With any other option, or once anything
 has been done to the logits, torch's own function runs.
@@ -6,6 +6,7 @@ has been done to the logits, torch's own function runs.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from llamalet import hardware
 from llamalet.fast.blockwise import is_moderate
 from llamalet.model import Transformer
 
+LEAST_ON_CUDA = 2**25  # logits. For fewer, torch's own ends before the checks would
 PLAIN_CALL: dict[str, Any] = {
     "weight": None,
     "size_average": None,
@@ -63,18 +65,46 @@ class Logits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():  # results are ordinary tensors
             if func is F.cross_entropy and kwargs == PLAIN_CALL:
                 logits, targets = args
-                usual = logits.dim() == 2 and targets.dim() == 1 and logits.dtype != torch.float16
-                if usual and len(targets) > 0 and bool((targets >= 0).all()):
-                    return CrossEntropy.apply(logits.as_subclass(Tensor), targets)
+                if logits.dim() == 2 and targets.dim() == 1 and len(targets) > 0:
+                    return cls.losses(logits.as_subclass(Tensor), targets)
             return func(*args, **kwargs or {})
+
+    @staticmethod
+    def losses(logits: Tensor, targets: Tensor) -> Tensor:
+        if logits.dtype != torch.float16 and bool((targets >= 0).all()):
+            return CrossEntropy.apply(logits, targets)
+        return plain_losses(logits, targets)
+
+
+class CompiledLogits(Logits):
+    @staticmethod
+    def losses(logits: Tensor, targets: Tensor) -> Tensor:
+        return compiled_losses()(logits, targets)
+
+
+def plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+@cache
+def compiled_losses() -> Callable[[Tensor, Tensor], Tensor]:
+    return torch.compile(plain_losses)
 
 
 @contextmanager
-def training_forward(model: Transformer, dtype: torch.dtype, fast: bool) -> Iterator[None]:
-    """For a training step's forward pass and loss: autocast, and on a CPU the lean loss."""
-    device = next(model.parameters()).device
-    with hardware.autocast(device, dtype), ExitStack() as stack:
-        if fast and device.type == "cpu":
-            marking = model.lm_head.register_forward_hook(lambda _, __, y: y.as_subclass(Logits))
-            stack.enter_context(marking)
+def training_forward(
+    model: Transformer, dtype: torch.dtype, fast: bool, compiled: bool = False
+) -> Iterator[None]:
+    """For a training step's forward pass and loss: autocast, and the lean loss."""
+
+    def marked(_: object, __: object, logits: Tensor) -> Tensor:
+        if logits.is_cuda and compiled:
+            return logits.as_subclass(CompiledLogits)
+        if logits.is_cpu or (logits.is_cuda and logits.numel() >= LEAST_ON_CUDA):
+            return logits.as_subclass(Logits)
+        return logits
+
+    with hardware.autocast(next(model.parameters()).device, dtype), ExitStack() as stack:
+        if fast:
+            stack.enter_context(model.lm_head.register_forward_hook(marked))
         yield

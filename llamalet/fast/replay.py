@@ -14,10 +14,14 @@ from llamalet.fast.attention import known_to_be_causal
 from llamalet.fast.block import hooks_of
 from llamalet.fast.blockwise import is_one_block
 from llamalet.fast.graphs import Graph, Recorder, can_record
-from llamalet.model import KVCache, Transformer
+from llamalet.model import KVCache, ModelConfig, Transformer
 
 MOST_WORK = 2**33  # tokens times hidden_size². With more, the kernels outlast their launching
 EAGER_CALLS = 2  # of each shape. Recording costs about as much, so a rare shape is not worth it
+
+
+def is_launch_bound(config: ModelConfig, tokens: int) -> bool:
+    return tokens * config.hidden_size**2 <= MOST_WORK
 
 
 def are_same(a: Collection, b: Collection) -> bool:
@@ -31,9 +35,9 @@ def end_to_end(tensors: Iterable[Tensor], out: Tensor | None = None) -> Tensor:
 class Snapshot:
     """Tells whether any layer, weight, hook or setting of a model has been replaced since."""
 
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self.tables = hooks_of(modules) + [vars(model.config)]
+    def __init__(self, model: Transformer) -> None:
+        modules = list(without_head(model).modules())
+        self.tables = hooks_of(modules) + [vars(model.config), vars(model), model._modules]
         for module in modules:
             self.tables += [vars(module), module._modules, module._parameters, module._buffers]
         self.weights = list(model.parameters())
@@ -68,7 +72,7 @@ class Replays:
     def hidden(self, inputs: list[Tensor]) -> Tensor | None:
         """What the head reads, (B, T, D), or None if the model is to run as usual."""
         model, ids = self.model, inputs[0]
-        too_large = ids.numel() * model.config.hidden_size**2 > MOST_WORK
+        too_large = not is_launch_bound(model.config, ids.numel())
         waits = len(inputs) > 1 and not is_one_block(ids.size(1), on_cpu=False)
         if too_large or waits or model.checkpointed_layers or self.recorder.failed:
             return None
@@ -86,7 +90,7 @@ class Replays:
         model = self.model
         if model.training not in self.snapshots:
             then, now = self.weights.values(), trained_weights(model).values()
-            usable = can_record(model) and are_same(then, now)
+            usable = can_record(without_head(model)) and are_same(then, now)
             self.snapshots[model.training] = Snapshot(model) if usable else None
         snapshot = self.snapshots[model.training]
         return snapshot is not None and snapshot.holds()
