@@ -153,6 +153,7 @@ class Engine:
         sampling: Sampling,
         batch_size: int = 16,
         first_number: int = 0,
+        watch: bool = True,  # whether the caller might change the weights between two tokens
     ) -> Iterator[tuple[Reply, str]]:
         """After each token, its reply and the new text. Replies begin in the prompts' order."""
         check(sampling)
@@ -171,7 +172,7 @@ class Engine:
                 while result := context.run(self.in_eval_mode, tokens):
                     yield result
                     displaced = self.compile and self.owner is not me
-                    if displaced or (not self.exclusive and weights_changed()):
+                    if displaced or (watch and not self.exclusive and weights_changed()):
                         break  # so the KV cache is made again, from the tokens so far
 
     def in_eval_mode(self, tokens: Iterator[Any]) -> Any:
@@ -216,7 +217,7 @@ class Engine:
         batch_size: int = 16,
         first_number: int = 0,
     ) -> list[Reply]:
-        stream = self.stream(prompts, sampling, batch_size, first_number)
+        stream = self.stream(prompts, sampling, batch_size, first_number, watch=False)
         device = next(self.model.parameters()).device
         with hardware.autocast(device, self.autocast):
             return list(dict.fromkeys(reply for reply, _ in stream))

@@ -107,12 +107,14 @@ def total_memory(device: torch.device) -> int:
 
 
 def micro_tokens(device: torch.device, config: ModelConfig, packed: bool) -> int:
-    """Enough to keep the device busy, in under 1 GB of activations or a third of a GPU's memory."""
+    """Enough to keep the device busy, in about 1 GB of activations or a third of a GPU's memory."""
     bytes_per_token = 100 * config.num_hidden_layers * config.hidden_size + 8 * config.vocab_size
     if device.type == "cuda":
         most = 8192 if packed else 32768  # a packed row's mask grows by the square
         return max(256, min(most, total_memory(device) // 3 // bytes_per_token))
-    return max(256, min(2048, 850_000_000 // bytes_per_token))
+    # Tuning's models are deep, and each of their passes costs about 150 tokens' time by itself.
+    room = 1_400_000_000 if packed else 850_000_000
+    return max(256, min(2048, room // bytes_per_token))
 
 
 def decoding_rows(device: torch.device, config: ModelConfig, length: int) -> int:

@@ -94,10 +94,10 @@ class Run:
         )
         self.packed = dataset.packed and config.fast
         self.packed = self.packed and stock.allows("packing", *stock.SEQUENCE_PARTS)
-        self.budget = hardware.micro_tokens(self.device, model.config, self.packed)
+        usual = partial(hardware.micro_tokens, self.device, model.config)
+        self.budget = settings.micro_tokens or usual(self.packed)
         # An example may be longer than that before it is worth running layers twice.
-        self.longest = settings.micro_tokens or 2.5 * self.budget
-        self.budget = settings.micro_tokens or self.budget
+        self.longest = settings.micro_tokens or 2.5 * usual(packed=False)
         if settings.uses_lora and stock.edits("lora"):
             checkpoint.require_mergeable()
         model.to(self.device)

@@ -138,7 +138,7 @@ class BatchDecoder:
                 step = self.record(eager, inputs)
             logits = (step or eager)(inputs)[:, : self.tokenizer.size]
             if len(batch) > 1:
-                logits = logits.cpu()
+                logits = logits.cpu().float()
             for reply, row in zip(batch, logits, strict=True):
                 if not reply.finish_reason:
                     yield reply, reply.push(generate.sample(row, reply.tokens, sampling, reply.rng))
