@@ -105,7 +105,8 @@ class Run:
             speed_up(model, config.model.get("attention"), self.dtype)
         self.compiled = bool(config.compile)
         if config.compile is None and config.fast and self.job.stage == "pretrain":
-            self.compiled = compiling.is_repaid(model, settings, self.length.steps, self.budget)
+            steps = self.length.steps
+            self.compiled = compiling.by_default(model, settings, steps, self.budget, self.dtype)
         if self.compiled:
             compiling.compile_blocks(model, causal=not self.packed)
         elif config.fast:

@@ -66,3 +66,16 @@ def test_grpo_samples_and_learns_as_on_the_cpu(device, project):
     common = {"init": "out/run/sft", "grpo": settings, "dtype": "float32"}
     cpu, there = (llamalet.train("grpo", out=d, device=d, **common) for d in ("cpu", device))
     assert metrics(there)[-1]["grad_norm"] == pytest.approx(metrics(cpu)[-1]["grad_norm"], rel=0.02)
+
+
+def test_long_pretraining_is_compiled_unasked_and_follows_the_cpu(
+    device, project, monkeypatch, capsys
+):
+    monkeypatch.setattr("llamalet.fast.compiling.LEAST_FLOPS", 0)
+    monkeypatch.setattr("llamalet.fast.replay.MOST_WORK", 0)
+    monkeypatch.setattr("llamalet.fast.loss.LEAST_ON_CUDA", 0)
+    script("pretrain", "--config", "run.yaml", "--out", "there", "--device", device)
+    notes = capsys.readouterr().err
+    assert ("compiling, which" in notes) == (device == "cuda") and " off, as" not in notes
+    there, here = (metrics(f"{out}/base")[-1] for out in ("there", "out/run"))
+    assert there["val_loss"] == pytest.approx(here["val_loss"], rel=0.02)

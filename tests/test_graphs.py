@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from pretend import pretend
 
 from llamalet import hardware, lora, model, train_sft
 from llamalet.batches import Example, collate
-from llamalet.config import StageSettings
 from llamalet.engine import Engine
-from llamalet.fast import compiling, graphs, replay
+from llamalet.fast import graphs, replay
 from llamalet.fast.layers import speed_up
 from llamalet.generate import Sampling
 
@@ -144,25 +142,3 @@ def test_a_graph_that_gives_another_result_is_not_used(replays, monkeypatch, tok
     for seed in range(2):
         close(step(replayed, seed), step(plain, seed), 1e-3)
     assert capsys.readouterr().err.count("CUDA graphs are off") == 2
-
-
-@pytest.mark.parametrize(
-    "settings, steps, expected",
-    [
-        ({"batch_size": 2**16}, 10**6, True),
-        ({"batch_size": 2**16}, 10, False),
-        ({"batch_size": 2**16, "minutes": 10}, 10, True),
-        ({"batch_size": 2**16, "minutes": 1}, 10**6, False),
-        ({"batch_size": 8}, 10**9, False),  # graphs serve it
-    ],
-)
-def test_only_a_long_run_is_compiled_unasked(settings, steps, expected, monkeypatch, capsys):
-    arguments = (StageSettings(max_len=256, **settings), steps, 2**30)
-    monkeypatch.setattr(torch, "compile", lambda function: function)
-    assert not compiling.is_repaid(random_model(), *arguments)
-    with pretend("cuda"):
-        there = random_model().to("cuda")
-        assert compiling.is_repaid(there, *arguments) == expected
-        monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=OSError("no compiler")))
-        assert not compiling.is_repaid(there, *arguments)
-    assert ("a trial failed: no compiler" in capsys.readouterr().err) == expected

@@ -1,7 +1,6 @@
 """Swap a model's layers for quicker ones that share their weights."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -47,11 +46,17 @@ def speed_up(
     `dtype` is that of the autocast under which the model will run, if any.
     """
     device = model.embed_tokens.weight.device
-    apply = partial(swap_in, attention=attention)
-    if device.type != "cpu" and (fault := probe.fault(model, apply, dtype)):
+
+    def trial(fast: bool) -> probe.Results:
+        small = probe.one_block_of(model)
+        if fast:
+            swap_in(small, attention)
+        return probe.results(small, dtype)
+
+    if device.type != "cpu" and (fault := probe.fault(trial)):
         note(f"on {device} the layers' shortcuts are off, as they failed a check: {fault}")
     else:
-        apply(model)
+        swap_in(model, attention)
 
 
 def swap_in(model: Transformer, attention: str | None) -> None:

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamalet import hardware
+from llamalet.cli import note
+from llamalet.fast import probe
 from llamalet.fast.blockwise import is_moderate
 from llamalet.model import Transformer
 
@@ -91,6 +93,20 @@ def compiled_losses() -> Callable[[Tensor, Tensor], Tensor]:
     return torch.compile(plain_losses)
 
 
+@cache
+def works_on(device: torch.device, dtype: torch.dtype) -> bool:
+    @torch.enable_grad()
+    def trial(lean: bool) -> probe.Results:
+        ids = torch.arange(2048, device=device)
+        logits = (4 * ids.sin()).view(8, -1).to(dtype).requires_grad_()
+        losses = (Logits.losses if lean else plain_losses)(logits, ids[:8])
+        return [("losses", losses.detach()), probe.gradients_of(losses.sum(), [logits])]
+
+    if fault := probe.fault(trial):
+        note(f"on {device} the lean loss is off, as it failed a check: {fault}")
+    return not fault
+
+
 @contextmanager
 def training_forward(
     model: Transformer, dtype: torch.dtype, fast: bool, compiled: bool = False
@@ -100,7 +116,8 @@ def training_forward(
     def marked(_: object, __: object, logits: Tensor) -> Tensor:
         if logits.is_cuda and compiled:
             return logits.as_subclass(CompiledLogits)
-        if logits.is_cpu or (logits.is_cuda and logits.numel() >= LEAST_ON_CUDA):
+        is_large = logits.is_cuda and logits.numel() >= LEAST_ON_CUDA
+        if logits.is_cpu or (is_large and works_on(logits.device, logits.dtype)):
             return logits.as_subclass(Logits)
         return logits
 

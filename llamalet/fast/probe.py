@@ -4,7 +4,7 @@ A device has kernels of its own, which tests on a CPU say nothing about.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,9 @@ from llamalet import hardware
 from llamalet.batches import pack
 from llamalet.model import KVCache, Transformer
 
-TOLERANCES = {"logits": 0.05, "gradients": 0.25}  # 16-bit rounding gives about a tenth of these
+# 16-bit rounding gives about a tenth of these.
+TOLERANCES = {"logits": 0.05, "losses": 0.05, "gradients": 0.25}
+Results = list[tuple[str, Tensor]]
 
 
 def is_close(ours: Tensor, plain: Tensor, tolerance: float) -> bool:
@@ -34,7 +36,12 @@ def one_block_of(model: Transformer) -> Transformer:
     return copy.deepcopy(model, shared).eval()
 
 
-def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
+def gradients_of(loss: Tensor, weights: Sequence[Tensor]) -> tuple[str, Tensor]:
+    parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return "gradients", torch.cat([part.flatten() for part in parts]).float()
+
+
+def results(model: Transformer, dtype: torch.dtype) -> Results:
     """Of each kind of call: packed, causal, and a decoding step with and without hidden keys."""
     device = model.embed_tokens.weight.device
     ids = torch.arange(192, device=device) * 37 % model.config.vocab_size
@@ -49,8 +56,7 @@ def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
             loss = F.cross_entropy(logits, ids[::4], reduction="sum")
         found.append(("logits", logits.detach()))
         if weights:
-            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-            found.append(("gradients", torch.cat([g.flatten() for g in gradients]).float()))
+            found.append(gradients_of(loss, weights))
     with torch.inference_mode(), hardware.autocast(device, dtype):
         cache = [KVCache()]
         model(prompts[:, :8], cache=cache)
@@ -59,15 +65,12 @@ def results(model: Transformer, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
     return found
 
 
-def fault(model: Transformer, swap_in: Callable[[Transformer], None], dtype: torch.dtype) -> str:
-    """What goes wrong once `swap_in` has been applied, if anything does."""
+def fault(trial: Callable[[bool], Results]) -> str:
+    """What goes wrong, if anything does. `trial` is called without the shortcut, and then with."""
     try:
-        probe = one_block_of(model)
-        expected = results(probe, dtype)
-        swap_in(probe)
-        for (name, ours), (_, plain) in zip(results(probe, dtype), expected, strict=True):
+        for (name, plain), (_, ours) in zip(trial(False), trial(True), strict=True):
             if not is_close(ours, plain, TOLERANCES[name]):
-                return f"their {name} differ from the plain model's"
+                return f"the {name} differ from the plain model's"
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return ""
