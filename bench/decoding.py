@@ -145,6 +145,8 @@ def row(about: str, work: str, names: str) -> Row:
         "llamalet --speculate false": partial(ours, speculate=False),
         "llamalet --quantize int8": partial(ours, quantize="int8"),
         "llamalet --quantize int4": partial(ours, quantize="int4"),
+        "llamalet --compile, int8": partial(ours, compile=True, quantize="int8"),
+        "llamalet --compile, int4": partial(ours, compile=True, quantize="int4"),
         "transformers, bf16": partial(transformers_side, dtype="bfloat16"),
         "transformers, fp16": partial(transformers_side, dtype="float16"),
         "transformers, fp32": partial(transformers_side, dtype="float32"),
