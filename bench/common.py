@@ -20,6 +20,7 @@ from llamalet.model import ModelConfig, Transformer
 
 ROOT = Path(__file__).parent.parent
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as we have it
+PLAIN = "llamalet, plain fp32"  # a side with no shortcut, which no default may be slower than
 SHAPES = {
     "random": ModelConfig(49152, 576, 30, 9, 3, max_position_embeddings=8192),
     "random1b": ModelConfig(49152, 2048, 16, 32, 8, intermediate_size=8192),
@@ -53,7 +54,9 @@ def train(script: str, settings: dict, args: Namespace) -> list[dict]:
     out = Path(args.work, args.side[0])
     shutil.rmtree(out, ignore_errors=True)  # of another side
     settings = settings | {"out": out, "device": args.device, "dtype": args.dtype}
-    if args.compile is not None:
+    if args.side[1] == PLAIN:
+        settings |= {"fast": False, "dtype": "float32"}
+    elif args.compile is not None:
         settings["compile"] = args.compile
     sys.argv = [script, *(f"--{key}={value}" for key, value in settings.items())]
     with suppress(Enough):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bench import limits
-from bench.common import Row, gguf_file, timed, weight_counts
+from bench.common import PLAIN, Row, gguf_file, timed, weight_counts
 from llamalet import api, hardware, hub, tokenizer_files
 
 NEW = 128
@@ -141,6 +141,7 @@ def row(about: str, work: str, names: str) -> Row:
         "llamalet": ours,
         "llamalet.load()": partial(ours, as_library=True),
         "llamalet --dtype float32": partial(ours, dtype="float32"),
+        PLAIN: partial(ours, dtype="float32", fast=False),
         "llamalet --compile": partial(ours, compile=True),
         "llamalet --speculate false": partial(ours, speculate=False),
         "llamalet --quantize int8": partial(ours, quantize="int8"),
@@ -166,7 +167,7 @@ def row(about: str, work: str, names: str) -> Row:
 
 ROWS = {
     "decode": row(f"one prompt, {NEW} tokens, top-p 0.9", "one", "."),
-    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|float32|transformers|F16"),
+    "decode_batch": row("16 unequal prompts", "batch", "llamalet$|float32|plain|transformers|F16"),
     "decode_repeat": row(
         "a greedy reply that repeats its prompt", "repeat", "llamalet$|speculate|F16"
     ),

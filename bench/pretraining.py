@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from bench import limits
-from bench.common import Enough, Row, timed, train
+from bench.common import PLAIN, Enough, Row, timed, train
 from llamalet import hf_config
 from llamalet.model import ModelConfig, Transformer
 from llamalet.run import Run
@@ -133,7 +133,7 @@ ROWS = {
     "pretrain": Row(
         "a dense model",
         "tokens/s",
-        {"llamalet": partial(ours, 0)}
+        {name: partial(ours, 0) for name in ("llamalet", PLAIN)}
         | {name: partial(peer, 0, name) for name in ("transformers", "litgpt")},
     ),
     "pretrain_moe": Row(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bench import limits
-from bench.common import Row, timed, train, weight_counts
+from bench.common import PLAIN, Row, timed, train, weight_counts
 from llamalet import checkpoint, hub, tokenizer_files
 from llamalet.chat import Tokens
 from llamalet.data import examples, records
@@ -169,7 +169,7 @@ def row(path: str, n: int, pair: bool) -> Row:
     return Row(
         about,
         "pairs/s" if pair else "tokens/s",
-        {"llamalet": partial(ours, path, n, pair), **sides},
+        {name: partial(ours, path, n, pair) for name in ("llamalet", PLAIN)} | sides,
     )
 
 
