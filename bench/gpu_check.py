@@ -26,7 +26,7 @@ from llamalet.resuming import read_metrics
 
 CHECKS_END, BENCHMARKS_END = 220, 460  # seconds from the start; what is not done by then is stopped
 ROWS = ["decode", "sft_short", "pretrain"]
-PEERS = "transformers$|transformers, bf16|TRL, packed"
+PEERS = "transformers$|transformers, bf16|TRL, p(lain|acked)"
 Line = tuple[str, bool, str]  # what was run, whether it went well, and the figures
 
 
@@ -59,9 +59,9 @@ def last_line(output: str) -> str:
 
 
 def tests(name: str, selection: str, deadline: float) -> Line:
-    passed, output = python(
-        ROOT, deadline, "-m", "pytest", "-q", "tests/test_gpu.py", "-k", selection
-    )
+    files = ["tests/test_gpu.py", "tests/test_graphs.py"]
+    only = f"{selection} and not pretend"
+    passed, output = python(ROOT, deadline, "-m", "pytest", "-q", *files, "-k", only)
     return name, passed, last_line(output)
 
 

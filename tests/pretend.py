@@ -48,7 +48,6 @@ class Kernels(TorchDispatchMode):
         self.launched = Counter()
         self.waits = 0
         self.recording = None  # a graph's operations
-        self.replays = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
@@ -185,7 +184,6 @@ class Graph:
             raise RuntimeError("operation not permitted when stream is capturing")
 
     def replay(self):
-        self.kernels.replays += 1
         with (
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),

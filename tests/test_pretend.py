@@ -146,14 +146,15 @@ def test_a_lora_step_launches_a_third_fewer_kernels_than_release_0_1():
     assert counts.launched.total() <= 6150 * 2 / 3 and counts.waits <= 4
 
 
-def test_a_token_launches_a_third_fewer_kernels_than_release_0_1(tokenizer):
+@pytest.mark.parametrize("kind, most", [("mps", 1100 * 2 / 3), ("cuda", 40)])  # CUDA has a graph
+def test_a_token_launches_a_third_fewer_kernels_than_release_0_1(kind, most, tokenizer):
     model = smollm2_in_small()
-    with pretend("cuda") as counts:
-        speed_up(model.to("cuda"))
+    with pretend(kind) as counts:
+        speed_up(model.to(kind))
         prompt = random.Random(0).sample(range(500), 9)
         stream = Engine(model, tokenizer).stream([prompt], generate.Sampling(top_p=0.9, seed=0))
         next(stream)
         counts.launched.clear()
         counts.waits = 0
         next(stream)
-    assert counts.launched.total() <= 1100 * 2 / 3 and counts.waits <= 6
+    assert counts.launched.total() <= most and counts.waits <= 6
