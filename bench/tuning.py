@@ -169,7 +169,7 @@ def row(path: str, n: int, pair: bool) -> Row:
     return Row(
         about,
         "pairs/s" if pair else "tokens/s",
-        {name: partial(ours, path, n, pair) for name in ("llamalet", PLAIN)} | sides,
+        {**dict.fromkeys(["llamalet", PLAIN], partial(ours, path, n, pair)), **sides},
     )
 
 
