@@ -48,6 +48,7 @@ class Kernels(TorchDispatchMode):
         self.launched = Counter()
         self.waits = 0
         self.recording = None  # a graph's operations
+        self.generator_is_stuck = False  # as after a recording that failed
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
@@ -64,6 +65,9 @@ class Kernels(TorchDispatchMode):
             strays = [t for t in checked if not is_there(t) and (t.dim() > 0 or t is args[0])]
             strays = [t for t in strays if t.dim() > 0 or name.endswith("_")]
             assert not strays, f"{name} got tensors on {self.kind} and on the CPU"
+        assert not (
+            there and self.generator_is_stuck and torch.Tag.nondeterministic_seeded in func.tags
+        )
         result = func(*args, **kwargs)
         if self.recording is not None and not func.is_view:
             self.recording.append((func, args, kwargs, result))
@@ -180,7 +184,8 @@ class Graph:
     def capture_end(self):
         self.kernels.recording = None
         torch.set_rng_state(self.random_state)
-        if self.kernels.waits > self.waits:
+        self.kernels.generator_is_stuck = self.kernels.waits > self.waits
+        if self.kernels.generator_is_stuck:
             raise RuntimeError("operation not permitted when stream is capturing")
 
     def replay(self):

@@ -5,6 +5,7 @@ runs no Python, and always reads and writes the same memory.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -77,20 +78,26 @@ class Recorder:
         if self.failed:
             return None
         try:
-            copies = [tensor.clone() for tensor in inputs]
-            graph = torch.cuda.CUDAGraph()
-            self.stream = self.stream or torch.cuda.Stream()  # the default one cannot record
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self.stream):
-                pool = self.last.pool() if self.last else None
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    output = function(*copies)
-                finally:
-                    graph.capture_end()
-            torch.cuda.synchronize()
+            return self.capture(function, inputs)
         except RuntimeError as error:
             self.give_up(f"recording failed: {str(error).splitlines()[0][:200]}")
-            return None
+        # torch's random generator refuses to work until a recording has ended well.
+        with suppress(RuntimeError):
+            Recorder().capture(torch.clone, inputs[:1])
+        return None
+
+    def capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Graph:
+        copies = [tensor.clone() for tensor in inputs]
+        graph = torch.cuda.CUDAGraph()
+        self.stream = self.stream or torch.cuda.Stream()  # the default one cannot record
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            pool = self.last.pool() if self.last else None
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                output = function(*copies)
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
         self.last = graph
         return Graph(graph, copies, output)
