@@ -112,8 +112,8 @@ def micro_tokens(device: torch.device, config: ModelConfig, packed: bool) -> int
     if device.type == "cuda":
         most = 8192 if packed else 32768  # a packed row's mask grows by the square
         return max(256, min(most, total_memory(device) // 3 // bytes_per_token))
-    # Tuning's models are deep, and each of their passes costs about 150 tokens' time by itself.
-    room = 1_400_000_000 if packed else 850_000_000
+    # In bf16, a pass through a deep model costs about 150 tokens' time by itself.
+    room = 1_400_000_000 if packed and CPU_BF16 else 850_000_000
     return max(256, min(2048, room // bytes_per_token))
 
 
