@@ -141,7 +141,9 @@ class QuantizedLinear(nn.Module):
 
     def kernel(self, rows: Tensor) -> Tensor:
         """Reads the small weights as they are. Decoding is bound by that reading."""
-        if self.bits == "int8" and len(rows) == 1 and torch.compiler.is_compiling():
+        # With only AVX2, the compiler's loop over bytes is 7 times slower than the kernel.
+        as_loop = hardware.AVX512 and len(rows) == 1 and torch.compiler.is_compiling()
+        if self.bits == "int8" and as_loop:
             return (vector_product(rows, self.weight) * self.scales).type_as(rows)
         if self.bits == "int8":
             return torch._weight_int8pack_mm(rows, self.weight, self.scales)
