@@ -95,9 +95,8 @@ class QuantizedLinear(nn.Module):
         self.bits = bits if self.in_features % GROUP == 0 else "int8"
         self.bias: nn.Parameter | None = None
         if self.bits == "int8":
-            self.has_kernel = self.in_features % GROUP == 0 and hasattr(
-                torch, "_weight_int8pack_mm"
-            )
+            fits = self.in_features % GROUP == 0
+            self.has_kernel = fits and hasattr(torch, "_weight_int8pack_mm")
             weight = torch.empty(shape, dtype=torch.int8)
             scales = torch.empty(self.out_features, dtype=torch.bfloat16)
         else:

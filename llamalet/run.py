@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -280,11 +280,8 @@ class Run:
             return {}
         started = time.monotonic()
         # DPO's must round as its reference did. Pretraining's is too short to be compiled.
-        with (
-            torch.compiler.set_stance("force_eager")
-            if self.job.stage == "pretrain"
-            else nullcontext()
-        ):
+        stance = "force_eager" if self.job.stage == "pretrain" else "default"
+        with torch.compiler.set_stance(stance):
             by_source = {name: scorer(items) for name, items in self.val_items.items()}
         tables = list(by_source.values())
         scores = {key: torch.cat([table[key] for table in tables]) for key in tables[0]}

@@ -74,7 +74,8 @@ class Logits(Tensor):
     @staticmethod
     def losses(logits: Tensor, targets: Tensor) -> Tensor:
         if logits.dtype != torch.float16 and bool((targets >= 0).all()):
-            return CrossEntropy.apply(logits, targets)
+            with torch.autocast(logits.device.type, enabled=False):  # CUDA's takes exp in fp32
+                return CrossEntropy.apply(logits, targets)
         return plain_losses(logits, targets)
 
 
