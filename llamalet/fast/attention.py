@@ -15,7 +15,7 @@ from llamalet.fast.blockwise import Attend, blocks_of, select
 from llamalet.fast.loops import materialised
 from llamalet.model import DotProductAttention, ModelConfig
 
-# With one shape and no mask, cuDNN's is safe, and on an H100 it is the quickest.
+# cuDNN's faults need a mask or many shapes. Without those, torch may choose it as it would.
 WITH_CUDNN = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
