@@ -45,8 +45,8 @@ def answer(llm: LLM, prompts: list[list[int]], args: Any, live: bool) -> tuple[l
     """The replies, and the tokens a second. If `live`, the text is printed as it comes."""
     engine = llm.engine
     sampling = llm.sampling(**cli.given(Sampling, args))
-    if engine.batch_decoder.compiled and not engine.batch_decoder.kept:
-        cli.note("compiling: a minute the first time, then seconds")
+    if not engine.batch_decoder.is_warm:
+        cli.note("compiling: up to a minute the first time, then seconds")
         next(engine.stream(prompts, sampling, args.batch_size), None)
     engine.tile()
     started = time.perf_counter()

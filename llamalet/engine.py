@@ -124,7 +124,6 @@ class Engine:
         self.autocast = autocast
         self.tiles = Tiles() if fast and tile and not compile else None
         self.batch_decoder = BatchDecoder(model, tokenizer, self.compile)
-        self.owner = object()  # compiled streams take turns with one cache
         self.last: Speculator | None = None  # its cache serves a prompt that starts like its own
 
     @property
@@ -166,13 +165,11 @@ class Engine:
         while unfinished := [reply for reply in replies if not reply.finish_reason]:
             context = contextvars.copy_context()
             context.run(READY.set, self.tile())
-            self.owner = me = object()
             tokens = self.tokens(unfinished, sampling, batch_size)
             with watch_weights(self.model) as weights_changed:
                 while result := context.run(self.in_eval_mode, tokens):
                     yield result
-                    displaced = self.compile and self.owner is not me
-                    if displaced or (watch and not self.exclusive and weights_changed()):
+                    if watch and not self.exclusive and weights_changed():
                         break  # so the KV cache is made again, from the tokens so far
 
     def in_eval_mode(self, tokens: Iterator[Any]) -> Any:

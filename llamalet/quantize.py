@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llamalet import hardware
-from llamalet.fast.loops import vector_product
+from llamalet.fast.loops import Int4Loop, Int8Loop
 
 Bits = Literal["int8", "int4"]
 GROUP = 32
@@ -94,6 +94,7 @@ class QuantizedLinear(nn.Module):
         self.out_features, self.in_features = shape
         self.bits = bits if self.in_features % GROUP == 0 else "int8"
         self.bias: nn.Parameter | None = None
+        self.loop: Int8Loop | Int4Loop | None = None
         if self.bits == "int8":
             fits = self.in_features % GROUP == 0
             self.has_kernel = fits and hasattr(torch, "_weight_int8pack_mm")
@@ -138,12 +139,15 @@ class QuantizedLinear(nn.Module):
         groups = q.view(len(scale), GROUP, -1).mul_(scale).add_(zero)
         return groups.view(self.in_features, -1)[:, : self.out_features - outputs.start]
 
+    def prepare_loop(self) -> None:
+        """For torch.compile, whose loop is quicker than the kernel."""
+        if self.has_kernel and self.weight.is_cpu and not self.loop:
+            self.loop = (Int8Loop if self.bits == "int8" else Int4Loop)(self.weight, self.scales)
+
     def kernel(self, rows: Tensor) -> Tensor:
         """Reads the small weights as they are. Decoding is bound by that reading."""
-        # With only AVX2, the compiler's loop over bytes is 7 times slower than the kernel.
-        as_loop = hardware.AVX512 and len(rows) == 1 and torch.compiler.is_compiling()
-        if self.bits == "int8" and as_loop:
-            return (vector_product(rows, self.weight) * self.scales).type_as(rows)
+        if self.loop and len(rows) == 1 and torch.compiler.is_compiling():
+            return self.loop(rows[0])[None, : self.out_features].type_as(rows)
         if self.bits == "int8":
             return torch._weight_int8pack_mm(rows, self.weight, self.scales)
         packed = self.weight.view(-1, self.in_features // 2)

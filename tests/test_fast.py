@@ -16,6 +16,7 @@ from llamalet.engine import Engine
 from llamalet.fast import attention, loss, tiles
 from llamalet.fast.block import groups_of
 from llamalet.fast.blockwise import Attend, blocks_of
+from llamalet.fast.compiling import compile_blocks
 from llamalet.fast.experts import SortedMoE
 from llamalet.fast.layers import speed_up
 from llamalet.fast.norm import FusedRMSNorm
@@ -23,6 +24,7 @@ from llamalet.fast.products import READY
 from llamalet.fast.tiles import Tiles
 from llamalet.generate import Sampling
 from llamalet.model import RMSNorm
+from llamalet.quantize import QuantizedLinear
 from llamalet.train_sft import token_losses
 
 IDS = torch.randint(590, (2, 300), generator=torch.Generator().manual_seed(0))
@@ -221,12 +223,19 @@ def test_fp16_tiles_are_used_only_where_they_lose_nothing(change, monkeypatch):
         )
 
 
-def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, monkeypatch):
-    """Through Dynamo alone. Each is one graph, whatever the prompt's length."""
-    graphs = []
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that Dynamo finds. They run as they are, without Inductor."""
+    found = []
+    torch._dynamo.reset()
     monkeypatch.setattr(
-        "torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(1) or graph
+        "torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: found.append(1) or graph
     )
+    return found
+
+
+def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, graphs):
+    """One graph serves a model's blocks, whatever the prompt's length, and one both heads."""
     for settings in ({}, {"rms_norm_eps": 3.0}):
         model = random_model(**settings)
         speed_up(model)
@@ -236,15 +245,43 @@ def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, monkeyp
             assert engine.generate([prompt], GREEDY)[0].ids == expected
         streams = [engine.stream([p], GREEDY) for p in (prompt, prompt[::-1])]
         assert list(zip(*streams, strict=False))[-1][0][0].ids == expected
-    assert len(graphs) == 2
+    assert len(graphs) == 3
 
 
+LAST_BLOCK = {
+    "hook": lambda block: block.mlp.register_forward_hook(lambda _, __, y: -y),
+    "setting": lambda block: setattr(block.input_layernorm, "eps", 9.0),
+    "layer": lambda block: setattr(block, "mlp", torch.nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", LAST_BLOCK)
+def test_a_changed_block_does_not_share_compiled_code(change, tokenizer, graphs):
+    plain, model = random_model(), random_model()
+    speed_up(model)
+    engine, prompts = Engine(model, tokenizer, compile=True), [[5, 6, 7], [8]]
+    before = [reply.ids for reply in engine.generate(prompts, GREEDY)]
+    for each in (plain, model):
+        LAST_BLOCK[change](each.layers[-1])
+    after = [reply.ids for reply in engine.generate(prompts, GREEDY)]
+    assert before != after == [greedy(plain, tokenizer, prompt) for prompt in prompts]
+    compile_blocks(model, causal=True)  # as for training
+    close(model(IDS), plain(IDS))
+
+
+@pytest.mark.parametrize("block", [32, 64])
 @pytest.mark.parametrize("bits", ["int8", "int4"])
-def test_a_quantized_decoder_is_one_graph(bits, tokenizer, tmp_path, monkeypatch):
-    graphs = []
-    monkeypatch.setattr(
-        "torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(1) or graph
-    )
+def test_a_loop_multiplies_by_the_restored_matrix(bits, block, monkeypatch):
+    monkeypatch.setattr("llamalet.quantize.BLOCK", block)
+    weight, x = torch.randn(75, 96), torch.randn(96)
+    layer = QuantizedLinear(weight.shape, bits, has_kernel=True).fill(weight)
+    layer.prepare_loop()
+    close(layer.loop(x)[:75], x @ layer.restored(torch.float32))
+
+
+@needs_compiler
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_a_quantized_model_decodes_the_same_compiled(bits, tokenizer, tmp_path, monkeypatch):
     checkpoint.save_model(tmp_path, random_model(hidden_size=96), tokenizer)
     seen = []
     monkeypatch.setattr("llamalet.generate.sample", lambda row, *_: seen.append(row.float()) or 99)
@@ -253,7 +290,6 @@ def test_a_quantized_decoder_is_one_graph(bits, tokenizer, tmp_path, monkeypatch
         llm.generate("Once", max_new_tokens=3)
     eager, compiled = torch.stack(seen).chunk(2)
     assert (compiled - eager).norm() < 0.1 * eager.norm()  # both round to bf16, at other points
-    assert len(graphs) == 1
 
 
 def test_packed_rows_of_any_length_compile_only_twice():

@@ -16,7 +16,8 @@ from llamalet import generate
 from llamalet.batches import group_packed, pack
 from llamalet.chat import ChatTokenizer
 from llamalet.cli import note
-from llamalet.fast.graphs import Graph, Recorder, can_record, is_all_ours
+from llamalet.fast.compiled_layers import compiled
+from llamalet.fast.graphs import Graph, Recorder, can_record
 from llamalet.generate import Sampling
 from llamalet.model import KVCache, Transformer
 
@@ -42,6 +43,21 @@ class StaticCache:
         ]
 
 
+def step_logits(
+    model: Transformer, memory: list[list[Tensor]], length: int, ids_and_positions: Tensor
+) -> Tensor:
+    ids, positions = ids_and_positions  # each (rows,)
+    index = (torch.arange(len(ids), device=ids.device), positions)
+    cache: Any = [StaticCache(layer, index, length) for layer in memory]
+    return model(ids[:, None], positions[:, None], cache=cache)[:, 0]
+
+
+def allocate(like: list[KVCache], rows: int, capacity: int) -> list[list[Tensor]]:
+    keys = like[0].keys
+    shape = (rows, keys.size(1), capacity, keys.size(3))
+    return [[keys.new_zeros(shape), keys.new_zeros(shape)] for _ in like]
+
+
 class BatchDecoder:
     def __init__(self, model: Transformer, tokenizer: ChatTokenizer, compile: bool) -> None:
         self.model = model
@@ -49,45 +65,23 @@ class BatchDecoder:
         if compile and model.config.num_experts > 0:
             note("experts choose their own shapes, so decoding is not compiled")
         self.compiled = compile and model.config.num_experts == 0
-        self.kept: list[list[Tensor]] = []  # a compiled step is tied to its cache
+        self.is_warm = not self.compiled  # whether a step has been compiled
         self.recorder = Recorder()
-        self.step: Callable[..., Tensor] = self.logits
-        if self.compiled:
-            on_cuda = model.embed_tokens.weight.is_cuda
-            options: dict = {"triton.cudagraphs": on_cuda, "size_asserts": False}
-            # A user's code can split the graph into pieces, which all layers would then share.
-            if is_all_ours(model, "skipping the compiler's guards"):
-                options["guard_filter_fn"] = torch.compiler.skip_guard_on_all_nn_modules_unsafe
-            self.step = torch.compile(self.logits, options=options, dynamic=False)
 
     def can_replay(self) -> bool:
-        return not self.compiled and not self.recorder.failed and can_record(self.model)
+        return not self.recorder.failed and can_record(self.model)
 
     def record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Graph | None:
         """A step may run twice, as it writes the same keys to the same place."""
-        plain = None if self.recorder.is_checked else step(inputs)
+        plain = step(inputs) if self.compiled or not self.recorder.is_checked else None
         graph = self.recorder.record(step, inputs)
         if graph and plain is not None:
             self.recorder.check(graph(inputs), plain)
         return None if self.recorder.failed else graph
 
-    def logits(self, ids_and_positions: Tensor, memory: list[list[Tensor]], length: int) -> Tensor:
-        ids, positions = ids_and_positions  # each (rows,)
-        index = (torch.arange(len(ids), device=ids.device), positions)
-        cache: Any = [StaticCache(layer, index, length) for layer in memory]
-        return self.model(ids[:, None], positions[:, None], cache=cache)[:, 0]
-
-    def allocate(self, like: list[KVCache], rows: int, capacity: int) -> list[list[Tensor]]:
-        keys = like[0].keys
-        shape = (rows, keys.size(1), capacity, keys.size(3))
-        if self.kept and self.kept[0][0].shape == shape:
-            return self.kept
-        memory = [[keys.new_zeros(shape), keys.new_zeros(shape)] for _ in like]
-        if self.compiled:
-            self.kept = memory
-            for tensor in sum(memory, []):
-                torch._dynamo.mark_static_address(tensor, guard=True)  # and so to this model
-        return memory
+    def step_for(self, memory: list[list[Tensor]]) -> Callable[..., Tensor]:
+        self.is_warm = True
+        return partial(step_logits, compiled(self.model) if self.compiled else self.model, memory)
 
     def prefill(self, prompts: list[list[int]]) -> Iterator[tuple[int, Tensor, list[KVCache]]]:
         """For each prompt: its number, and where in a packed cache its keys and values lie."""
@@ -114,13 +108,13 @@ class BatchDecoder:
         memory: list[list[Tensor]] = []
         replays = self.can_replay()
         fixed = self.compiled or replays  # such a step has one shape
-        step = None
+        step = graph = None
 
         while not all(reply.finish_reason for reply in batch):
             # All but a prompt's last token. That one goes in with the next step.
             prompts = [batch[row].tokens[:-1] or batch[row].tokens for row in fresh]
             for i, path, cache in self.prefill(prompts):
-                memory = memory or self.allocate(cache, len(batch), capacity)
+                memory = memory or allocate(cache, len(batch), capacity)
                 for (keys, values), layer in zip(memory, cache, strict=True):
                     keys[fresh[i], :, : len(path)] = layer.keys[0].index_select(1, path)
                     values[fresh[i], :, : len(path)] = layer.values[0].index_select(1, path)
@@ -129,14 +123,16 @@ class BatchDecoder:
             if max(positions) >= capacity:
                 memory = [[torch.cat([t, torch.zeros_like(t)], 2) for t in pair] for pair in memory]
                 capacity *= 2
-                step = None
+                step = graph = None
             length = capacity if fixed else 16 * (max(positions) // 16 + 1)
             inputs = torch.tensor([[reply.tokens[-1] for reply in batch], positions])
             inputs = inputs.to(memory[0][0].device)
-            eager = partial(self.step, memory=memory, length=length)
-            if replays and step is None:
-                step = self.record(eager, inputs)
-            logits = (step or eager)(inputs)[:, : self.tokenizer.size]
+            step = step or self.step_for(memory)
+            eager = partial(step, length)
+            if replays and graph is None:
+                graph = self.record(eager, inputs)
+                replays = graph is not None
+            logits = (graph or eager)(inputs)[:, : self.tokenizer.size]
             if len(batch) > 1:
                 logits = logits.cpu().float()
             for reply, row in zip(batch, logits, strict=True):

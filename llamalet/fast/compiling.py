@@ -63,6 +63,7 @@ def by_default(
 def compile_blocks(model: Transformer, causal: bool) -> None:
     """Blocks share their code, and a second length makes it general to all."""
     causal = causal and stock.allows("the causal attention kernel", *stock.SEQUENCE_PARTS)
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or one with a hook would share it too
     for name, module in model.named_modules():
         if isinstance(module, FusedAttention):
             module.assume_causal = causal

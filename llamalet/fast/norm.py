@@ -23,6 +23,11 @@ def signs(dtype: torch.dtype) -> Tensor:
     return torch.tensor([[1], [-1]], dtype=dtype)
 
 
+@cache
+def zero(dtype: torch.dtype) -> Tensor:
+    return torch.zeros(1, dtype=dtype)
+
+
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
     """As √size / √(|x|² + size · eps), which takes only three operations."""
     root, least = constants(x.size(-1), eps)
@@ -69,6 +74,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
             return F.rms_norm(x, weight.shape, weight.type_as(x), eps).to(dtype)
     if weight.dtype != torch.float32 and x.dtype == torch.float32:
         weight = weight.float()
+    if torch.is_inference_mode_enabled() and x.numel() == x.size(-1):  # the scale is one number
+        length = float(torch.linalg.vector_norm(x, dtype=torch.float32))
+        scale = (length * length / x.numel() + eps) ** -0.5
+        return torch.addcmul(zero(x.dtype), x, weight, value=scale).to(dtype)
     if torch.is_inference_mode_enabled() and x.dim() == 2 and x.numel() < 2**15:
         # LayerNorm is one kernel. On x and -x together, whose mean is 0, it is RMSNorm.
         both = x.unsqueeze(1) * signs(x.dtype)

@@ -54,7 +54,7 @@ class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             if x.is_cpu and x.numel() == self.in_features:
-                y = vector_product(x, self.weight)
+                y = vector_product(x.flatten(), self.weight).view(*x.shape[:-1], -1)
                 return (y if self.bias is None else y + self.bias).type_as(x)
             return F.linear(x, self.weight, self.bias)
         if product := ready_for(self):

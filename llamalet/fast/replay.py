@@ -162,11 +162,16 @@ class Replay(torch.autograd.Function):
         return None, None, None, *map(Tensor.view_as, parts, weights)
 
 
+def with_modules(model: Transformer, **modules: nn.Module) -> Transformer:
+    """A model that has these, and shares all else."""
+    other = Transformer.__new__(Transformer)
+    vars(other).update(vars(model), _modules=model._modules | modules)
+    return other
+
+
 def without_head(model: Transformer) -> Transformer:
-    """It shares the model's layers, and returns what the head would read."""
-    body = Transformer.__new__(Transformer)
-    vars(body).update(vars(model), _modules=model._modules | {"lm_head": nn.Identity()})
-    return body
+    """It returns what the head would read."""
+    return with_modules(model, lm_head=nn.Identity())
 
 
 def trained_weights(model: Transformer) -> dict[str, Tensor]:
