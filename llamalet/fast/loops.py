@@ -20,8 +20,8 @@ def materialised(x: Tensor) -> Tensor:
 
 def vector_product(x: Tensor, weight: Tensor) -> Tensor:
     x = materialised(x.float())
-    # Two rows share a loop. With one, each addition would wait for the one before.
-    return torch.cat([(half * x).sum(dim=1) for half in weight.chunk(2)])
+    # Four rows share a loop. With one, each addition would wait for the one before.
+    return torch.cat([(rows * x).sum(dim=1) for rows in weight.chunk(4)])
 
 
 class Int8Loop:
