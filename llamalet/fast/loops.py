@@ -10,7 +10,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-LANES = 16  # of a vector with AVX-512, or of two with AVX2
+LANES = 16  # two of AVX2's vectors
 
 
 def materialised(x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Int8Loop:
 
 
 class Int4Loop:
-    """A word holds 8 columns of one row, and a vector holds the words of LANES rows."""
+    """A word holds 8 columns of one row, and the words of LANES rows lie side by side."""
 
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         """From quantize.to_int4's layout. This one takes as much memory again."""
