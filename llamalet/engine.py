@@ -3,7 +3,8 @@
 import contextvars
 import math
 import random
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -166,6 +167,7 @@ class Engine:
             context = contextvars.copy_context()
             context.run(READY.set, self.tile())
             tokens = self.tokens(unfinished, sampling, batch_size)
+            weakref.finalize(context, tokens.close)  # at exit too, while torch is still there
             with watch_weights(self.model) as weights_changed:
                 while result := context.run(self.in_eval_mode, tokens):
                     yield result
@@ -184,7 +186,7 @@ class Engine:
 
     def tokens(
         self, replies: list[Reply], sampling: Sampling, batch_size: int
-    ) -> Iterator[tuple[Reply, str]]:
+    ) -> Generator[tuple[Reply, str], None, None]:
         batched = min(len(replies), batch_size) > 1 or self.compile
         batched = batched or (self.fast and self.batch_decoder.can_replay())
         if batched and self.allows("batched and compiled decoding"):

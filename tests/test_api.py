@@ -125,3 +125,9 @@ def test_importing_and_loading_change_nothing_in_the_process(project):
     clean = {k: v for k, v in os.environ.items() if "CACHE_CAPACITY" not in k}
     done = python("-c", UNTOUCHED, env=clean | {"PYTHONPATH": str(ROOT)})
     assert done.returncode == 0, done.stderr
+
+
+def test_a_program_may_end_with_a_stream_unfinished(trained):
+    program = "import llamalet, sys; stream = llamalet.load(sys.argv[1]).stream('Hi'); next(stream)"
+    result = python("-c", program, trained / "out/run/base", cwd=ROOT)
+    assert result.returncode == 0 and "Exception" not in result.stderr
