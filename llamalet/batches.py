@@ -10,6 +10,7 @@ is computed once.
 """
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -207,16 +208,32 @@ def group_packed(
             following = 0
 
     groups: list[list[int]] = []
-    size = 0
+    sizes: list[int] = []
     for i, cost, need, shared in zip(order, costs, needs, shares, strict=True):
         allowance = shared if shared > budget // 4 else 0
-        if size + need > budget + allowance or not groups:
+        if not groups or sizes[-1] + need > budget + allowance:
             groups.append([])
-            size = new_tokens([], sorted(items[i]))
+            sizes.append(new_tokens([], sorted(items[i])))
         else:
-            size += cost
+            sizes[-1] += cost
         groups[-1].append(i)
-    return groups
+    return join_small(groups, sizes, budget)
+
+
+def join_small(groups: list[list[int]], sizes: list[int], budget: int) -> list[list[int]]:
+    """Each pass has a fixed cost, so the smallest groups join the largest that have room."""
+    # A long item has already set the peak of memory, so the others may come closer to it.
+    room = max(budget, min(max(sizes, default=0), 1.5 * budget))
+    waiting = deque(sorted(zip(sizes, groups, strict=True)))
+    joined = []
+    while waiting:
+        size, group = waiting.pop()
+        while waiting and size + waiting[0][0] <= room:
+            more, other = waiting.popleft()
+            size += more
+            group += other
+        joined.append(group)
+    return joined
 
 
 def group_padded(items: Sequence[Item], budget: int) -> list[list[int]]:

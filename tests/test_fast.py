@@ -11,7 +11,7 @@ from test_batches import chats, example, together
 
 import llamalet
 from llamalet import architecture, checkpoint, hardware, lora, stock
-from llamalet.batches import collate
+from llamalet.batches import collate, group_packed
 from llamalet.engine import Engine
 from llamalet.fast import attention, loss, tiles
 from llamalet.fast.block import groups_of
@@ -291,6 +291,13 @@ def test_a_quantized_model_decodes_the_same_compiled(bits, tokenizer, tmp_path, 
         llm.generate("Once", max_new_tokens=3)
     eager, compiled = torch.stack(seen).chunk(2)
     assert (compiled - eager).norm() < 0.1 * eager.norm()  # both round to bf16, at other points
+
+
+@pytest.mark.parametrize("long, passes", [(90, 3), (150, 2), (900, 2)])
+def test_short_examples_share_a_pass_though_a_long_one_lies_between(long, passes):
+    lengths = [40, long, 70, 35]
+    groups = group_packed([[[i] * n] for i, n in enumerate(lengths)], budget=100)
+    assert sorted(sum(groups, [])) == [0, 1, 2, 3] and [1] in groups and len(groups) == passes
 
 
 def test_packed_rows_of_any_length_compile_only_twice():

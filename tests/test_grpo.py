@@ -335,4 +335,4 @@ def test_two_ranks_with_experts_match_one_process(task):
 
 def test_a_long_prompt_is_packed_once_with_its_group():
     groups = [[[prompt] * 90 + [reply] * 5] for prompt in (1, 2) for reply in range(3, 11)]
-    assert group_packed(groups, 100, [90] * 16) == [list(range(8)), list(range(8, 16))]
+    assert sorted(group_packed(groups, 100, [90] * 16)) == [list(range(8)), list(range(8, 16))]
