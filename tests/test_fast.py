@@ -13,7 +13,7 @@ import llamalet
 from llamalet import architecture, checkpoint, hardware, lora, stock
 from llamalet.batches import collate, group_packed
 from llamalet.engine import Engine
-from llamalet.fast import attention, loss, tiles
+from llamalet.fast import attention, compiled_layers, loss, tiles
 from llamalet.fast.block import groups_of
 from llamalet.fast.blockwise import Attend, blocks_of
 from llamalet.fast.compiling import compile_blocks
@@ -246,6 +246,15 @@ def test_compiled_decoders_of_two_models_each_equal_their_own(tokenizer, graphs)
         streams = [engine.stream([p], GREEDY) for p in (prompt, prompt[::-1])]
         assert list(zip(*streams, strict=False))[-1][0][0].ids == expected
     assert len(graphs) == 3
+
+
+def test_only_a_replys_first_step_looks_for_its_compiled_code(tokenizer, graphs, monkeypatch):
+    looks, find = [], compiled_layers.compiled_call
+    monkeypatch.setattr(compiled_layers, "compiled_call", lambda: looks.append(1) or find())
+    model = random_model()
+    speed_up(model)
+    (reply,) = Engine(model, tokenizer, compile=True).generate([[5, 6, 7]], GREEDY)
+    assert len(reply.ids) > 1 and len(looks) == len(model.layers) + 1
 
 
 LAST_BLOCK = {

@@ -1,10 +1,10 @@
-"""A decoding step through torch.compile, a block at a time: like blocks share what is compiled."""
+"""A decoding step through torch.compile, a block at a time, so that blocks share their code."""
 
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,17 @@ from llamalet.fast.replay import with_modules
 from llamalet.model import Transformer
 from llamalet.quantize import QuantizedLinear
 
-Call = tuple[Callable[..., Sequence[Tensor]], list[Tensor]]  # a compiled function, and its inputs
+
+class Call(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    inputs: list[Tensor]
+    outputs: Sequence[Tensor]
+
+
 CALLS: ContextVar[list[Call]] = ContextVar("calls")
 
 
+@cache
 def options() -> dict[str, Any]:
     from torch._inductor import list_options
 
@@ -33,11 +40,12 @@ def options() -> dict[str, Any]:
 
 def inductor(graph: torch.fx.GraphModule, examples: list) -> Callable[..., Sequence[Tensor]]:
     """torch's usual back end, which here also lists each call in CALLS."""
-    function: Any = torch._inductor.compile(graph, examples, options())
+    function: Any = torch._inductor.compile(graph, examples, dict(options()))
 
     def listed(*inputs: Tensor) -> Sequence[Tensor]:
-        CALLS.get().append((function, list(inputs)))
-        return function(*inputs)
+        outputs = function(*inputs)
+        CALLS.get().append(Call(function, list(inputs), outputs))
+        return outputs
 
     return listed
 
@@ -70,7 +78,7 @@ class CompiledLayer(nn.Module):
     def forward(self, *args: Any) -> Tensor:
         new = tensors_in(*args)
         if self.found:
-            function, inputs = self.found
+            function, inputs, _ = self.found
             for i, j in self.places:
                 inputs[i] = new[j]
             return function(*inputs)[0]
@@ -81,17 +89,20 @@ class CompiledLayer(nn.Module):
         with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, recompile_limit=64):
             y = guarded(self.layer, *args)
         if self.repeats and len(calls) == 1:
-            self.found = _, inputs = calls[0]
+            _, inputs, outputs = calls[0]
             self.places = [
                 (i, j) for i, a in enumerate(inputs) for j, b in enumerate(new) if a is b
             ]
+            is_whole = any(a is new[0] for a in inputs) and any(a is y for a in outputs[:1])
+            self.found = calls[0] if is_whole else None
         return y
 
 
 def compiled(model: Transformer) -> Transformer:
     """It shares the model's layers."""
+    has_quick_integers = hardware.AVX512 or "cpp.march" in options()
     for module in model.modules():
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedLinear) and has_quick_integers:
             module.prepare_loop()
     repeats = is_all_ours(model, "skipping the compiler's guards")
     blocks = nn.ModuleList(CompiledLayer(block, repeats) for block in model.layers)
