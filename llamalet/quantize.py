@@ -140,9 +140,8 @@ class QuantizedLinear(nn.Module):
         return groups.view(self.in_features, -1)[:, : self.out_features - outputs.start]
 
     def prepare_loop(self) -> None:
-        """For torch.compile. Its loop beats the kernel, but for 4 bits with AVX-512."""
-        is_quicker = self.bits == "int8" or not hardware.AVX512
-        if is_quicker and self.has_kernel and self.weight.is_cpu and not self.loop:
+        """Compiled code then takes it in place of the kernel."""
+        if self.has_kernel and self.weight.is_cpu and not self.loop:
             self.loop = (Int8Loop if self.bits == "int8" else Int4Loop)(self.weight, self.scales)
 
     def kernel(self, rows: Tensor) -> Tensor:

@@ -282,7 +282,6 @@ def test_a_changed_block_does_not_share_compiled_code(change, tokenizer, graphs)
 @pytest.mark.parametrize("bits", ["int8", "int4"])
 def test_a_loop_multiplies_by_the_restored_matrix(bits, block, monkeypatch):
     monkeypatch.setattr("llamalet.quantize.BLOCK", block)
-    monkeypatch.setattr("llamalet.hardware.AVX512", False)
     weight, x = torch.randn(75, 96), torch.randn(96)
     layer = QuantizedLinear(weight.shape, bits, has_kernel=True).fill(weight)
     layer.prepare_loop()

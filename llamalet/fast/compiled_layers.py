@@ -13,7 +13,7 @@ from llamalet import hardware
 from llamalet.fast.graphs import is_all_ours
 from llamalet.fast.replay import with_modules
 from llamalet.model import Transformer
-from llamalet.quantize import QuantizedLinear
+from llamalet.quantize import Bits, QuantizedLinear
 
 
 class Call(NamedTuple):
@@ -36,6 +36,12 @@ def options() -> dict[str, Any]:
         if not hardware.AVX512 and "cpp.march" in list_options():
             chosen["cpp.march"] = "native -mtune=skylake-avx512"
     return chosen
+
+
+def loop_beats_kernel(bits: Bits) -> bool:
+    if hardware.AVX512:
+        return bits == "int8"
+    return "cpp.march" in options()
 
 
 def inductor(graph: torch.fx.GraphModule, examples: list) -> Callable[..., Sequence[Tensor]]:
@@ -93,16 +99,15 @@ class CompiledLayer(nn.Module):
             self.places = [
                 (i, j) for i, a in enumerate(inputs) for j, b in enumerate(new) if a is b
             ]
-            is_whole = any(a is new[0] for a in inputs) and any(a is y for a in outputs[:1])
+            is_whole = any(a is new[0] for a in inputs) and len(outputs) > 0 and outputs[0] is y
             self.found = calls[0] if is_whole else None
         return y
 
 
 def compiled(model: Transformer) -> Transformer:
     """It shares the model's layers."""
-    has_quick_integers = hardware.AVX512 or "cpp.march" in options()
     for module in model.modules():
-        if isinstance(module, QuantizedLinear) and has_quick_integers:
+        if isinstance(module, QuantizedLinear) and loop_beats_kernel(module.bits):
             module.prepare_loop()
     repeats = is_all_ours(model, "skipping the compiler's guards")
     blocks = nn.ModuleList(CompiledLayer(block, repeats) for block in model.layers)

@@ -34,7 +34,7 @@ class Int8Loop:
         sums = []
         for half in self.words.chunk(2):
             # Each byte moves to the top of its word, so that it keeps its sign.
-            a, b, c, d = (((half << 24 - 8 * i) & -(2**24)) * columns[i] for i in range(4))
+            a, b, c, d = (((half << (24 - 8 * i)) & -(2**24)) * columns[i] for i in range(4))
             sums.append(((a + b) + (c + d)).sum(dim=1))
         return torch.cat(sums) * self.scales / 2**24
 
@@ -46,7 +46,7 @@ class Int4Loop:
         """From quantize.to_int4's layout. This one takes as much memory again."""
         groups = len(scales)
         q = torch.cat([weight & 15, weight >> 4], dim=2).mT.flatten(0, 1)  # (out, in)
-        words = (q[:, ::2] | q[:, 1::2] << 4).contiguous().view(torch.int32)
+        words = (q[:, ::2] | (q[:, 1::2] << 4)).contiguous().view(torch.int32)
         self.words = words.view(-1, LANES, groups, 4).movedim(1, 3).contiguous()
         self.scales = scales.reshape(groups, -1, LANES, 2).permute(1, 0, 3, 2).contiguous()
 
@@ -55,10 +55,11 @@ class Int4Loop:
         # Nibble i stays in its place, where it is worth 16 ** i, so its column is divided by that.
         # Only the last must move down, off the sign bit.
         places = (torch.arange(32) % 8).clamp(max=6)
-        columns = materialised(x / (1 << 4 * places))
+        columns = materialised(x / (1 << (4 * places)))
         by_word = []
         for w, words in enumerate(self.words.unbind(2)):  # (out / LANES, groups, LANES)
-            nibbles = [words & 15 << 4 * i for i in range(7)] + [words >> 4 & 15 << 24]
+            nibbles = [words & (15 << (4 * i)) for i in range(7)]
+            nibbles.append((words >> 4) & (15 << 24))
             terms = [q * columns[:, 8 * w + i, None] for i, q in enumerate(nibbles)]
             by_word.append(reduce(add, terms))
         total = x.sum(dim=1, keepdim=True)
